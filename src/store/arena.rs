@@ -1,0 +1,121 @@
+//! A shard's bytes, the 32-bit handles that name chunks in them, and lists of chunks.
+//!
+//! Every chunk opens with three words: a tag, then its two list neighbours. It is on one list at
+//! a time: its class's free list, an eviction queue, or the pieces of one value.
+
+use std::io;
+
+use memmap2::{MmapMut, MmapOptions};
+
+/// Chunks start on multiples of this many bytes.
+pub const ALIGN: usize = 4;
+/// Bytes in the three opening words.
+pub const LINK_BYTES: usize = 12;
+const PREV: usize = 4;
+const NEXT: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub struct Chunk(u32);
+
+impl Chunk {
+    pub fn at(offset: usize) -> Self {
+        Self((offset / ALIGN) as u32)
+    }
+
+    pub fn offset(self) -> usize {
+        self.0 as usize * ALIGN
+    }
+}
+
+pub struct Arena(MmapMut);
+
+impl Arena {
+    /// Reserves addresses only: the kernel supplies memory on first touch.
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let mut options = MmapOptions::new();
+        options.len(bytes).no_reserve_swap().map_anon().map(Self)
+    }
+
+    pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        &self.0[offset..offset + len]
+    }
+
+    pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        &mut self.0[offset..offset + len]
+    }
+
+    pub fn copy(&mut self, from: Chunk, to: Chunk, len: usize) {
+        let start = from.offset();
+        self.0.copy_within(start..start + len, to.offset());
+    }
+
+    pub fn word(&self, offset: usize) -> u32 {
+        let mut word = [0; 4];
+        word.copy_from_slice(self.bytes(offset, 4));
+        u32::from_le_bytes(word)
+    }
+
+    pub fn set_word(&mut self, offset: usize, word: u32) {
+        self.bytes_mut(offset, 4)
+            .copy_from_slice(&word.to_le_bytes());
+    }
+
+    pub fn link(&self, offset: usize) -> Option<Chunk> {
+        let word = self.word(offset);
+        (word != u32::MAX).then_some(Chunk(word))
+    }
+
+    pub fn set_link(&mut self, offset: usize, to: Option<Chunk>) {
+        self.set_word(offset, to.map_or(u32::MAX, |chunk| chunk.0));
+    }
+
+    pub fn prev(&self, chunk: Chunk) -> Option<Chunk> {
+        self.link(chunk.offset() + PREV)
+    }
+
+    pub fn next(&self, chunk: Chunk) -> Option<Chunk> {
+        self.link(chunk.offset() + NEXT)
+    }
+
+    pub fn set_prev(&mut self, chunk: Chunk, to: Option<Chunk>) {
+        self.set_link(chunk.offset() + PREV, to);
+    }
+
+    pub fn set_next(&mut self, chunk: Chunk, to: Option<Chunk>) {
+        self.set_link(chunk.offset() + NEXT, to);
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct List {
+    pub oldest: Option<Chunk>,
+    pub newest: Option<Chunk>,
+}
+
+impl List {
+    pub fn push(&mut self, arena: &mut Arena, chunk: Chunk) {
+        self.join(arena, self.newest, Some(chunk));
+        self.join(arena, Some(chunk), None);
+    }
+
+    pub fn unlink(&mut self, arena: &mut Arena, chunk: Chunk) {
+        self.join(arena, arena.prev(chunk), arena.next(chunk));
+    }
+
+    /// Points the neighbours of a member at the copy that takes its place.
+    pub fn adopt(&mut self, arena: &mut Arena, copy: Chunk) {
+        self.join(arena, arena.prev(copy), Some(copy));
+        self.join(arena, Some(copy), arena.next(copy));
+    }
+
+    fn join(&mut self, arena: &mut Arena, prev: Option<Chunk>, next: Option<Chunk>) {
+        match prev {
+            Some(prev) => arena.set_next(prev, next),
+            None => self.oldest = next,
+        }
+        match next {
+            Some(next) => arena.set_prev(next, prev),
+            None => self.newest = prev,
+        }
+    }
+}

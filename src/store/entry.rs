@@ -1,0 +1,104 @@
+//! One key, present or not, with its shard locked.
+//!
+//! Everything done through one entry is atomic. A thread must drop its entry before it makes any
+//! other call on the store, which might need the same lock.
+
+use parking_lot::MutexGuard;
+
+use super::Store;
+use super::arena::Chunk;
+use super::index::Hash;
+use super::layout::{Item, Tag};
+use super::shard::Shard;
+
+pub struct Entry<'a> {
+    store: &'a Store,
+    shard: MutexGuard<'a, Shard>,
+    key: &'a [u8],
+    hash: Hash,
+    now: u32,
+    chunk: Option<Chunk>,
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn new(store: &'a Store, key: &'a [u8], now: u32) -> Self {
+        let hash = Hash::new(key, store.seed);
+        let mut shard = store.lock(hash.shard(store.shards.len()), now);
+        let chunk = shard.find(hash, key, now);
+        Self {
+            store,
+            shard,
+            key,
+            hash,
+            now,
+            chunk,
+        }
+    }
+
+    pub fn item(&self) -> Option<Item> {
+        self.chunk.map(|chunk| self.shard.arena.item(chunk))
+    }
+
+    /// The value where it lies, in pieces of up to a page; nothing if the item is absent.
+    pub fn value(&self) -> impl Iterator<Item = &[u8]> {
+        self.shard.value(self.chunk)
+    }
+
+    /// Records a client's read.
+    pub fn bump(&mut self) {
+        let Some(chunk) = self.chunk else { return };
+        let arena = &mut self.shard.arena;
+        let tag = arena.tag(chunk);
+        let read = tag.with(Tag::FETCHED, true).with_credit(tag.credit() + 1);
+        // A hot item's cache line stays shared among cores as long as nobody writes to it.
+        if read != tag || arena.idle_seconds(chunk, self.now) > 0 {
+            arena.set_tag(chunk, read);
+            arena.set_last_access(chunk, self.now);
+        }
+    }
+
+    /// Takes `expires`, `cas`, `stale` and `token_sent` from `item`, if the key is present.
+    pub fn update(&mut self, item: &Item) {
+        let Some(chunk) = self.chunk else { return };
+        let shard = &mut *self.shard;
+        if shard.arena.tag(chunk).can_hold_cas(item.cas) {
+            shard.arena.update(chunk, item);
+            shard.expiry.note(shard.slabs.page_of(chunk), item.expires);
+            return;
+        }
+        // Split items have room for any CAS value, so this one is all in its chunk.
+        let value = shard.arena.inline_value(chunk).to_vec();
+        let widened = Item {
+            expires: item.expires,
+            cas: item.cas,
+            stale: item.stale,
+            token_sent: item.token_sent,
+            ..shard.arena.item(chunk)
+        };
+        self.put(&widened, &[&value]);
+        self.shard.counters.total_items -= 1;
+    }
+
+    /// A CAS value above any that this key was given before. Different keys may get equal values.
+    pub fn next_cas(&mut self) -> u64 {
+        self.shard.last_cas += 1;
+        self.shard.last_cas
+    }
+
+    /// Stores the concatenated parts, evicting as needed; `item.len` is ignored. An item that
+    /// [`Store::fits`] refuses leaves the key absent.
+    pub fn put(&mut self, item: &Item, value: &[&[u8]]) {
+        let len = value.iter().map(|part| part.len()).sum();
+        if !self.store.fits(self.key.len(), len) {
+            return self.remove();
+        }
+        let (key, item) = ((self.hash, self.key), Item { len, ..*item });
+        self.chunk = self.shard.put(key, self.chunk, &item, value, self.now);
+    }
+
+    pub fn remove(&mut self) {
+        if let Some(chunk) = self.chunk.take() {
+            self.shard.retire(self.hash, chunk);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The embedded store: a cache of bounded size, with no sockets and no clock.
+//!
+//! A seeded hash deals keys to shards. Each shard has one lock and one region of memory, which
+//! holds its items and its index; no call holds two locks. Callers pass the time as `now`, in
+//! monotonic seconds, and expiry times are on the same scale.
+
+mod arena;
+mod entry;
+mod eviction;
+mod expiry;
+mod index;
+mod layout;
+mod room;
+mod settings;
+mod shard;
+mod slabs;
+mod stats;
+#[cfg(test)]
+mod tests;
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::{Mutex, MutexGuard};
+
+pub use entry::Entry;
+pub use layout::Item;
+use layout::MAX_KEY_BYTES;
+use settings::Geometry;
+pub use settings::Settings;
+use shard::Shard;
+pub use stats::Stats;
+
+/// What memcached adds to a key and value. Counting the same makes the same items too large.
+const MEMCACHED_OVERHEAD: usize = 59;
+const BUCKETS_PER_SCAN: usize = 256;
+
+pub struct Store {
+    settings: Settings,
+    seed: u64,
+    shards: Box<[Mutex<Shard>]>,
+    next_to_maintain: AtomicUsize,
+    /// The `now` of the latest `maintain`, from which `stats` reckons ages.
+    maintained_at: AtomicU32,
+}
+
+/// How far a listing has come. The default is its start.
+#[derive(Clone, Copy, Default)]
+pub struct Cursor {
+    shard: usize,
+    place: u32,
+}
+
+impl Store {
+    pub fn new(settings: Settings) -> Result<Self, String> {
+        Self::with_seed(settings, RandomState::new().hash_one(0))
+    }
+
+    fn with_seed(settings: Settings, seed: u64) -> Result<Self, String> {
+        settings.check()?;
+        let geometry = Geometry::new(&settings);
+        let shards = (0..geometry.shards)
+            .map(|_| Shard::new(&geometry, seed).map(Mutex::new))
+            .collect::<Result<_, _>>()
+            .map_err(|error| {
+                let memory = settings.memory;
+                format!("cannot reserve {memory} bytes: {error}; lower memory")
+            })?;
+        Ok(Self {
+            settings,
+            seed,
+            shards,
+            next_to_maintain: AtomicUsize::new(0),
+            maintained_at: AtomicU32::new(0),
+        })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Locks the key's shard until the entry is dropped. An expired or flushed item is absent.
+    pub fn entry<'a>(&'a self, key: &'a [u8], now: u32) -> Entry<'a> {
+        Entry::new(self, key, now)
+    }
+
+    /// Whether such an item may be stored. If so, storing it cannot fail.
+    pub fn fits(&self, key_len: usize, value_len: usize) -> bool {
+        (1..=MAX_KEY_BYTES).contains(&key_len)
+            && value_len <= self.settings.max_item - MEMCACHED_OVERHEAD - key_len
+    }
+
+    /// Drops every item stored before `at`, once that time comes. Replaces a flush still waiting.
+    pub fn flush(&self, at: u32, now: u32) {
+        for n in 0..self.shards.len() {
+            let mut shard = self.lock(n, now);
+            shard.flush_at = Some(at);
+            shard.flush_if_due(now);
+        }
+    }
+
+    /// Sweeps or vacates at most one page, which spares a later write the work. Returns false once
+    /// no shard has any left to do for now.
+    pub fn maintain(&self, now: u32) -> bool {
+        self.maintained_at.store(now, Relaxed);
+        (0..self.shards.len()).any(|_| {
+            let n = self.next_to_maintain.fetch_add(1, Relaxed) % self.shards.len();
+            self.lock(n, now).tidy(now).is_some()
+        })
+    }
+
+    /// Lists a few hundred items with their class ids, and says where to go on, if anywhere.
+    /// An item present throughout a listing appears exactly once. `visit` runs under a lock.
+    pub fn scan(
+        &self,
+        cursor: Cursor,
+        now: u32,
+        mut visit: impl FnMut(&[u8], &Item, usize),
+    ) -> Option<Cursor> {
+        if cursor.shard >= self.shards.len() {
+            return None;
+        }
+        let shard = self.lock(cursor.shard, now);
+        let arena = &shard.arena;
+        let place = (0..BUCKETS_PER_SCAN).try_fold(cursor.place, |place, _| {
+            shard.index.list(arena, place, |chunk| {
+                if !arena.is_expired(chunk, now) {
+                    let id = shard.slabs.class_of(chunk) + 1;
+                    visit(arena.key(chunk), &arena.item(chunk), id);
+                }
+            })
+        });
+        let next = Cursor {
+            shard: cursor.shard + usize::from(place.is_none()),
+            place: place.unwrap_or(0),
+        };
+        (next.shard < self.shards.len()).then_some(next)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let now = self.maintained_at.load(Relaxed);
+        let mut stats = Stats::default();
+        for shard in &self.shards {
+            stats.add(&shard.lock(), now);
+        }
+        stats.finish()
+    }
+
+    fn lock(&self, shard: usize, now: u32) -> MutexGuard<'_, Shard> {
+        let mut shard = self.shards[shard].lock();
+        shard.flush_if_due(now);
+        shard
+    }
+}

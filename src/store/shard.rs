@@ -1,0 +1,225 @@
+//! One independent part of the store: finding, storing and removing its items.
+//!
+//! Between calls, every item is in the index and in one eviction queue, and the expiry tree covers
+//! it. Allocating may move or evict any item, so a chunk handle does not outlive an allocation.
+
+use std::{io, iter, mem};
+
+use super::arena::{Arena, Chunk, LINK_BYTES, List};
+use super::eviction::Queues;
+use super::expiry::Expiry;
+use super::index::{Hash, Index};
+use super::layout::{Item, Tag};
+use super::settings::Geometry;
+use super::slabs::Slabs;
+use super::stats::Counters;
+
+/// A value is split if its chunk would waste more than this and more than a sixteenth of it.
+const TOLERATED_WASTE: usize = 128;
+
+// Aligned so that neighbouring shards' locks share no cache line.
+#[repr(align(128))]
+pub struct Shard {
+    pub arena: Arena,
+    pub slabs: Slabs,
+    pub index: Index,
+    pub queues: Queues,
+    pub expiry: Expiry,
+    pub counters: Counters,
+    /// The pieces written so far of the value being stored.
+    pub unfinished: List,
+    pub last_cas: u64,
+    pub flush_at: Option<u32>,
+}
+
+impl Shard {
+    pub fn new(geometry: &Geometry, seed: u64) -> io::Result<Self> {
+        Ok(Self {
+            arena: Arena::new(geometry.pages_per_shard * geometry.page_bytes)?,
+            slabs: Slabs::new(geometry),
+            index: Index::new(seed, geometry.page_bytes),
+            queues: Queues::default(),
+            expiry: Expiry::new(geometry.pages_per_shard),
+            counters: Counters::new(geometry.chunk_sizes.len()),
+            unfinished: List::default(),
+            last_cas: 0,
+            flush_at: None,
+        })
+    }
+
+    /// Runs before every use, so whatever the shard holds by then was stored before the flush.
+    pub fn flush_if_due(&mut self, now: u32) {
+        if self.flush_at.take_if(|at| *at <= now).is_some() {
+            self.slabs.clear();
+            self.index.clear();
+            self.expiry.clear();
+            self.queues = Queues::default();
+            self.counters.clear_contents();
+        }
+    }
+
+    pub fn find(&mut self, hash: Hash, key: &[u8], now: u32) -> Option<Chunk> {
+        let chunk = self.index.find(&self.arena, hash, key)?;
+        if self.arena.is_expired(chunk, now) {
+            self.reclaim(chunk);
+            return None;
+        }
+        Some(chunk)
+    }
+
+    pub fn value(&self, chunk: Option<Chunk>) -> impl Iterator<Item = &[u8]> {
+        let first = chunk.and_then(|chunk| self.arena.first_piece(chunk));
+        iter::successors(first, |&piece| self.arena.next(piece))
+            .map(|piece| {
+                let len = self.slabs.piece_bytes(self.slabs.class_of(piece));
+                self.arena.bytes(piece.offset() + LINK_BYTES, len)
+            })
+            .chain(chunk.map(|chunk| self.arena.inline_value(chunk)))
+    }
+
+    /// Stores an item in place of `old`, whose standing with the eviction policy it inherits.
+    /// Fails only if the item would not fit an empty shard.
+    pub fn put(
+        &mut self,
+        (hash, key): (Hash, &[u8]),
+        old: Option<Chunk>,
+        item: &Item,
+        value: &[&[u8]],
+        now: u32,
+    ) -> Option<Chunk> {
+        let (in_main, credit) = match old {
+            Some(old) => {
+                let tag = self.arena.tag(old);
+                self.remove(hash, old);
+                (tag.has(Tag::IN_MAIN), tag.credit())
+            }
+            None => (self.index.take_ghost(&mut self.arena, hash), 0),
+        };
+        self.queues.begin_write();
+        if self.index.needs_page() {
+            let page = self.allocate_page(now)?;
+            self.index.add_page(page);
+        }
+        let Some(chunk) = self.write(key, item, value, now) else {
+            let pieces = mem::take(&mut self.unfinished);
+            self.free_pieces(pieces.oldest);
+            return None;
+        };
+        let tag = self.arena.tag(chunk).with(Tag::IN_MAIN, in_main);
+        self.arena.set_tag(chunk, tag.with_credit(credit));
+        self.index.insert(&mut self.arena, hash, chunk);
+        self.queues.push(&mut self.arena, chunk);
+        self.expiry.note(self.slabs.page_of(chunk), item.expires);
+        Some(chunk)
+    }
+
+    /// Removes an item that is not being replaced. If it had proved itself, its ghost spares the
+    /// next value of that key from probation.
+    pub fn retire(&mut self, hash: Hash, chunk: Chunk) {
+        let tag = self.arena.tag(chunk);
+        if tag.has(Tag::IN_MAIN) || tag.credit() > 0 {
+            self.index.leave_ghost(&mut self.arena, hash);
+        }
+        self.remove(hash, chunk);
+    }
+
+    /// Removes an expired item.
+    pub fn reclaim(&mut self, chunk: Chunk) {
+        let counters = &mut self.counters.classes[self.slabs.class_of(chunk)];
+        counters.reclaimed += 1;
+        counters.expired_unfetched += u64::from(!self.arena.tag(chunk).has(Tag::FETCHED));
+        self.retire(self.index.hash_of(&self.arena, chunk), chunk);
+    }
+
+    pub fn remove(&mut self, hash: Hash, chunk: Chunk) {
+        if let Some(page) = self.index.remove(&mut self.arena, hash, chunk) {
+            self.slabs.return_page(page);
+        }
+        self.queues.unlink(&mut self.arena, chunk);
+        self.free_pieces(self.arena.first_piece(chunk));
+        let used = self.arena.tag(chunk).header_bytes() + self.arena.inline_value(chunk).len();
+        let counters = &mut self.counters.classes[self.slabs.class_of(chunk)];
+        counters.number -= 1;
+        counters.mem_requested -= used as u64;
+        self.slabs.free(&mut self.arena, chunk);
+    }
+
+    fn free_pieces(&mut self, mut next: Option<Chunk>) {
+        while let Some(piece) = next {
+            next = self.arena.next(piece);
+            let class = self.slabs.class_of(piece);
+            self.counters.classes[class].mem_requested -=
+                self.slabs.classes[class].chunk_bytes as u64;
+            self.slabs.free(&mut self.arena, piece);
+        }
+    }
+
+    /// Fills pieces until the rest of the value suits one chunk, then writes the item there.
+    fn write(&mut self, key: &[u8], item: &Item, value: &[&[u8]], now: u32) -> Option<Chunk> {
+        let mut source = Source {
+            part: &[],
+            rest: value,
+        };
+        let mut left = item.len;
+        let mut header = Tag::new(key, &Item { len: 0, ..*item }, false).header_bytes();
+        let class = loop {
+            let class = self.slabs.class_for(header + left);
+            let Some(piece) = self.piece_class(class, header, left, item.len) else {
+                break class;
+            };
+            left -= self.write_piece(piece, &mut source, now)?;
+            header = Tag::new(key, item, true).header_bytes();
+        };
+        let chunk = self.allocate(class, now)?;
+        let first = mem::take(&mut self.unfinished).oldest;
+        let tag = Tag::new(key, item, first.is_some());
+        source.fill(self.arena.write_header(chunk, tag, key, item, left));
+        if let Some(first) = first {
+            self.arena.set_first_piece(chunk, first);
+        }
+        self.counters.total_items += 1;
+        let counters = &mut self.counters.classes[class];
+        counters.number += 1;
+        counters.mem_requested += (header + left) as u64;
+        Some(chunk)
+    }
+
+    /// The largest piece that the `left` bytes of a value fill, unless `class` suits them as is.
+    fn piece_class(&self, class: usize, header: usize, left: usize, len: usize) -> Option<usize> {
+        let tolerated = TOLERATED_WASTE.max(len / 16);
+        match self.slabs.classes.get(class) {
+            Some(class) if class.chunk_bytes - header - left <= tolerated => None,
+            _ => self.slabs.class_for(LINK_BYTES + left + 1).checked_sub(1),
+        }
+    }
+
+    fn write_piece(&mut self, class: usize, source: &mut Source, now: u32) -> Option<usize> {
+        let piece = self.allocate(class, now)?;
+        let len = self.slabs.piece_bytes(class);
+        self.arena.set_tag(piece, Tag::PIECE);
+        self.unfinished.push(&mut self.arena, piece);
+        source.fill(self.arena.bytes_mut(piece.offset() + LINK_BYTES, len));
+        self.counters.classes[class].mem_requested += (LINK_BYTES + len) as u64;
+        Some(len)
+    }
+}
+
+/// The unread bytes of a value given in parts.
+struct Source<'a> {
+    part: &'a [u8],
+    rest: &'a [&'a [u8]],
+}
+
+impl Source<'_> {
+    fn fill(&mut self, mut target: &mut [u8]) {
+        while target.len() > self.part.len() {
+            let (filled, unfilled) = target.split_at_mut(self.part.len());
+            filled.copy_from_slice(self.part);
+            target = unfilled;
+            (self.part, self.rest) = (self.rest[0], &self.rest[1..]);
+        }
+        let (taken, left) = self.part.split_at(target.len());
+        target.copy_from_slice(taken);
+        self.part = left;
+    }
+}

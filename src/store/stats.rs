@@ -1,0 +1,132 @@
+//! The store's figures, under memcached's names.
+//!
+//! Shards count as they go, so a report costs the same however many items there are. Shards are
+//! read one after another: under load a report is not of a single instant.
+
+use super::shard::Shard;
+
+#[derive(Clone, Default, Debug)]
+pub struct Stats {
+    pub curr_items: u64,
+    pub total_items: u64,
+    /// Headers, keys and values of the items held.
+    pub bytes: u64,
+    pub evictions: u64,
+    /// Expired items removed, whether a read, a write or background work found them.
+    pub reclaimed: u64,
+    pub expired_unfetched: u64,
+    pub evicted_unfetched: u64,
+    /// Pages that a class gave up.
+    pub slabs_moved: u64,
+    pub hash_bytes: u64,
+    /// Bytes of all pages ever used, the index's included.
+    pub total_malloced: u64,
+    /// The classes that hold a page or have lost an item, by rising id.
+    pub classes: Vec<ClassStats>,
+}
+
+/// A split item counts in the class of its header; its pieces count as chunks of their own classes.
+#[derive(Clone, Default, Debug)]
+pub struct ClassStats {
+    pub id: usize,
+    pub chunk_size: u64,
+    pub chunks_per_page: u64,
+    pub total_pages: u64,
+    pub total_chunks: u64,
+    pub used_chunks: u64,
+    pub free_chunks: u64,
+    pub number: u64,
+    pub mem_requested: u64,
+    pub evicted: u64,
+    pub evicted_nonzero: u64,
+    pub evicted_unfetched: u64,
+    /// Seconds that the last item evicted had been idle; the highest among the shards.
+    pub evicted_time: u64,
+    pub reclaimed: u64,
+    pub expired_unfetched: u64,
+    /// Seconds that the items next in line for eviction have been idle. Classes share that line.
+    pub age: u64,
+}
+
+#[derive(Clone, Default)]
+pub struct ClassCounters {
+    pub number: u64,
+    pub mem_requested: u64,
+    pub evicted: u64,
+    pub evicted_nonzero: u64,
+    pub evicted_unfetched: u64,
+    pub evicted_time: u64,
+    pub reclaimed: u64,
+    pub expired_unfetched: u64,
+}
+
+/// What one shard counts.
+pub struct Counters {
+    pub total_items: u64,
+    pub slabs_moved: u64,
+    pub classes: Vec<ClassCounters>,
+}
+
+impl Counters {
+    pub fn new(classes: usize) -> Self {
+        Self {
+            total_items: 0,
+            slabs_moved: 0,
+            classes: vec![ClassCounters::default(); classes],
+        }
+    }
+
+    pub fn clear_contents(&mut self) {
+        for class in &mut self.classes {
+            (class.number, class.mem_requested) = (0, 0);
+        }
+    }
+}
+
+impl Stats {
+    pub(super) fn add(&mut self, shard: &Shard, now: u32) {
+        self.total_items += shard.counters.total_items;
+        self.slabs_moved += shard.counters.slabs_moved;
+        self.hash_bytes += shard.index.bytes() as u64;
+        self.total_malloced += shard.slabs.resident_bytes() as u64;
+        self.classes
+            .resize_with(shard.slabs.classes.len(), ClassStats::default);
+        let age = shard.queues.age(&shard.arena, now).into();
+        for (n, sum) in self.classes.iter_mut().enumerate() {
+            let (class, counters) = (&shard.slabs.classes[n], &shard.counters.classes[n]);
+            sum.id = n + 1;
+            sum.chunk_size = class.chunk_bytes as u64;
+            sum.chunks_per_page = class.per_page as u64;
+            sum.total_pages += class.pages as u64;
+            sum.free_chunks += class.free_chunks as u64;
+            sum.number += counters.number;
+            sum.mem_requested += counters.mem_requested;
+            sum.evicted += counters.evicted;
+            sum.evicted_nonzero += counters.evicted_nonzero;
+            sum.evicted_unfetched += counters.evicted_unfetched;
+            sum.evicted_time = sum.evicted_time.max(counters.evicted_time);
+            sum.reclaimed += counters.reclaimed;
+            sum.expired_unfetched += counters.expired_unfetched;
+            if counters.number > 0 {
+                sum.age = sum.age.max(age);
+            }
+        }
+    }
+
+    /// Derives the totals once every shard has been added.
+    pub(super) fn finish(mut self) -> Self {
+        self.classes
+            .retain(|class| class.total_pages + class.evicted + class.reclaimed > 0);
+        for class in &mut self.classes {
+            class.total_chunks = class.total_pages * class.chunks_per_page;
+            class.used_chunks = class.total_chunks - class.free_chunks;
+            self.curr_items += class.number;
+            self.bytes += class.mem_requested;
+            self.evictions += class.evicted;
+            self.reclaimed += class.reclaimed;
+            self.expired_unfetched += class.expired_unfetched;
+            self.evicted_unfetched += class.evicted_unfetched;
+        }
+        self
+    }
+}

@@ -1,0 +1,131 @@
+//! Limits, expiry, flushes and listings, one rule at a time.
+
+use std::collections::HashMap;
+
+use super::{MIB, NOW, get, hits, key, set, set_until, store};
+use crate::store::{Cursor, Item, Settings, Store};
+
+#[test]
+fn bad_settings_are_refused_by_name() {
+    let refusal = |change: fn(&mut Settings)| {
+        let mut settings = Settings::default();
+        change(&mut settings);
+        Store::new(settings).err().unwrap()
+    };
+    assert!(refusal(|s| s.memory = 0).starts_with("memory"));
+    assert!(refusal(|s| s.memory = usize::MAX).starts_with("memory"));
+    assert!(refusal(|s| s.max_item = 129 * MIB).starts_with("max_item"));
+    assert!(refusal(|s| s.max_item = 33 * MIB).contains("raise memory"));
+    assert!(refusal(|s| s.growth_factor = f64::NAN).starts_with("growth_factor"));
+    assert!(refusal(|s| s.min_chunk = 0).starts_with("min_chunk"));
+}
+
+#[test]
+fn the_size_limit_is_memcacheds() {
+    let store = store(4 * MIB);
+    assert!(store.fits(1, 1_048_500));
+    assert!(!store.fits(1, 1_048_520));
+    assert!(!store.fits(1, usize::MAX));
+    for (key, len) in [(&[][..], 1), (&[b'k'; 251], 1), (b"k", MIB)] {
+        let mut entry = store.entry(key, NOW);
+        entry.put(&Item::default(), &[&vec![0; len]]);
+        assert_eq!(entry.item(), None);
+    }
+}
+
+#[test]
+fn every_length_around_a_page_comes_back() {
+    let store = store(4 * MIB);
+    let noise: Vec<u8> = (0..9000).map(|n| (n % 251) as u8).collect();
+    for len in 0..noise.len() {
+        set(&store, 0, &noise[..len], NOW);
+        assert_eq!(get(&store, 0, NOW).unwrap(), noise[..len]);
+    }
+}
+
+#[test]
+fn an_item_is_absent_from_its_second_of_expiry() {
+    let store = store(4 * MIB);
+    set_until(&store, 0, b"v", 10, NOW);
+    assert!(get(&store, 0, 9).is_some());
+    assert!(get(&store, 0, 10).is_none());
+}
+
+#[test]
+fn maintenance_reclaims_expired_items_and_then_rests() {
+    let store = store(64 * MIB);
+    for n in 0..50_000 {
+        set_until(&store, n, b"v", [0, 10, 20, 0][n % 4], NOW);
+    }
+    let key = key(0);
+    let mut entry = store.entry(&key, NOW);
+    let item = entry.item().unwrap();
+    entry.update(&Item { expires: 5, ..item });
+    drop(entry);
+    assert!(!store.maintain(4));
+    for (now, left) in [(5, 49_999), (10, 37_499), (20, 24_999)] {
+        while store.maintain(now) {}
+        assert_eq!(store.stats().curr_items, left);
+    }
+    let stats = store.stats();
+    assert_eq!((stats.expired_unfetched, stats.evictions), (25_001, 0));
+    assert_eq!(stats.classes[0].age, 18);
+}
+
+#[test]
+fn a_flush_spares_what_is_stored_after_it() {
+    let store = store(64 * MIB);
+    (0..100).for_each(|n| set(&store, n, b"v", NOW));
+    store.flush(NOW, NOW);
+    set(&store, 0, b"w", NOW);
+    assert_eq!(hits(&store, 0..100, NOW), 1);
+}
+
+#[test]
+fn a_delayed_flush_takes_what_was_stored_before_its_time() {
+    let store = store(64 * MIB);
+    (0..50).for_each(|n| set(&store, n, b"v", NOW));
+    store.flush(5, NOW);
+    store.flush(10, NOW);
+    (50..100).for_each(|n| set(&store, n, b"v", 9));
+    assert_eq!(hits(&store, 0..100, 9), 100);
+    set(&store, 0, b"w", 10);
+    // Replacing a flush whose time has passed must not bring its items back.
+    store.flush(99, 11);
+    assert_eq!(hits(&store, 0..100, 11), 1);
+}
+
+#[test]
+fn cas_values_rise_across_removals_and_flushes() {
+    let store = store(4 * MIB);
+    let first = store.entry(b"k", NOW).next_cas();
+    store.entry(b"k", NOW).remove();
+    store.flush(NOW, NOW);
+    assert!(first > 0 && store.entry(b"k", NOW).next_cas() > first);
+}
+
+#[test]
+fn a_listing_shows_each_item_once_while_the_index_and_pages_change() {
+    let store = store(32 * MIB);
+    let (kept, passing) = (0..4000, 4000..24_000);
+    passing.clone().for_each(|n| set(&store, n, b"v", NOW));
+    kept.clone().for_each(|n| set(&store, n, b"v", NOW));
+    let mut seen = HashMap::new();
+    let (mut cursor, mut steps) = (Some(Cursor::default()), 0);
+    while let Some(at) = cursor {
+        cursor = store.scan(at, NOW, |key, _, _| {
+            *seen.entry(key.to_vec()).or_insert(0) += 1;
+        });
+        for n in passing.clone() {
+            match steps % 4 {
+                0 => store.entry(&key(n), NOW).remove(),
+                2 => set(&store, n, b"v", NOW),
+                _ => break,
+            }
+        }
+        while store.maintain(NOW) {}
+        steps += 1;
+    }
+    assert!(steps > 10 && store.stats().slabs_moved > 0);
+    assert!(kept.into_iter().all(|n| seen[&key(n)[..]] == 1));
+}
