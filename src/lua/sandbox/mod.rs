@@ -1,0 +1,135 @@
+//! A Lua state that a script can neither leave, fill nor hang.
+//!
+//! Scripts run in an environment of their own, filled from the state's globals at each `load`.
+//! mlua needs `coroutine` among the globals, and this keeps it from scripts. Only source text is
+//! ever compiled. Loading is deterministic, so that every worker builds the same routes.
+
+mod budget;
+mod describe;
+mod library;
+mod pattern;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::time::Duration;
+
+use mlua::chunk::ChunkMode;
+use mlua::{Error, Function, Lua, LuaOptions, Result, StdLib, Table, Value};
+
+pub use budget::Budget;
+pub use describe::describe;
+
+/// Loading builds tables that no request would, so it gets at least this long.
+const LOAD_TIME: Duration = Duration::from_secs(2);
+
+/// What a script may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Bytes for the whole state.
+    pub memory: usize,
+    /// Running time for one call.
+    pub time: Duration,
+}
+
+/// One Lua state with its limits.
+pub struct Sandbox {
+    /// Globals set here are visible to scripts from the next `load` on.
+    pub lua: Lua,
+    budget: Budget,
+    environment: Table,
+    /// The prelude's switch for deterministic behaviour.
+    set_loading: Function,
+    loading: Loading,
+}
+
+/// The chunks being run, outermost first: the loaded file, then the modules it is requiring.
+type Loading = Rc<RefCell<Vec<String>>>;
+
+impl Sandbox {
+    /// `modules(name)` gives the file name and source for `require`.
+    pub fn new(
+        limits: Limits,
+        modules: impl Fn(&str) -> std::result::Result<(String, Vec<u8>), String> + 'static,
+    ) -> Result<Sandbox> {
+        let libraries = StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::UTF8;
+        let lua = Lua::new_with(libraries, LuaOptions::default())?;
+        let budget = Budget::install(&lua, limits)?;
+        let set_loading = library::install(&lua, &budget)?;
+        let environment = lua.create_table()?;
+        let loading = Loading::default();
+        lua.globals().set("require", require(&lua, &environment, &loading, modules)?)?;
+        // mlua takes zero to mean no limit.
+        lua.set_memory_limit(limits.memory.max(1))?;
+        Ok(Sandbox { lua, budget, environment, set_loading, loading })
+    }
+
+    /// Runs a chunk of source text and returns its first result.
+    pub fn load(&self, file: &str, source: &[u8]) -> Result<Value> {
+        self.budget.run_load(file, LOAD_TIME, || {
+            self.share_globals()?;
+            self.set_loading.call::<()>((true, 0))?;
+            self.loading.borrow_mut().push(file.to_owned());
+            let result = execute(&self.lua, &self.environment, file, source);
+            self.loading.borrow_mut().pop();
+            let seed = RandomState::new().hash_one(file).cast_signed();
+            let restored = self.set_loading.call::<()>((false, seed));
+            result.and_then(|value| restored.map(|()| value))
+        })
+    }
+
+    /// The handle through which every call into the script must go.
+    pub fn budget(&self) -> Budget {
+        self.budget.clone()
+    }
+
+    fn share_globals(&self) -> Result<()> {
+        self.lua
+            .globals()
+            .for_each(|name: Value, value: Value| self.environment.raw_set(name, value))?;
+        self.environment.raw_set("coroutine", Value::Nil)?;
+        self.environment.raw_set("_G", &self.environment)
+    }
+}
+
+fn execute(lua: &Lua, environment: &Table, file: &str, source: &[u8]) -> Result<Value> {
+    lua.load(source.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(source))
+        .set_name(format!("@{file}"))
+        .set_mode(ChunkMode::Text)
+        .set_environment(environment.clone())
+        .call(())
+}
+
+fn require(
+    lua: &Lua,
+    environment: &Table,
+    loading: &Loading,
+    modules: impl Fn(&str) -> std::result::Result<(String, Vec<u8>), String> + 'static,
+) -> Result<Function> {
+    let (environment, loading, cache) = (environment.clone(), loading.clone(), lua.create_table()?);
+    lua.create_function(move |lua, name: String| {
+        if loading.borrow().is_empty() {
+            return Err(Error::runtime("require works only while the script loads"));
+        }
+        let cached: Value = cache.raw_get(name.as_str())?;
+        if !cached.is_nil() {
+            return Ok(cached);
+        }
+        let (file, source) = modules(&name).map_err(Error::runtime)?;
+        if loading.borrow().contains(&file) {
+            let chain = loading.borrow().join(" -> ");
+            return Err(Error::runtime(format!("require cycle: {chain} -> {file}")));
+        }
+        loading.borrow_mut().push(file.clone());
+        let result = execute(lua, &environment, &file, &source);
+        loading.borrow_mut().pop();
+        let value = match result? {
+            Value::Nil => Value::Boolean(true),
+            value => value,
+        };
+        cache.raw_set(name, &value)?;
+        Ok(value)
+    })
+}

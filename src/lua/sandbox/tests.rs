@@ -1,0 +1,261 @@
+//! What scripts can and cannot do. Endless scripts get a tiny budget, all others an ample one.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
+use super::*;
+
+const TINY: Duration = Duration::from_millis(2);
+const AMPLE: Duration = Duration::from_secs(600);
+
+fn sandbox(time: Duration) -> Sandbox {
+    let modules = |name: &str| {
+        let source = match name {
+            "counter" => "loads = (loads or 0) + 1 return {}",
+            "cycle" => "\nrequire 'cycle'",
+            "broken" => "\n\nx = = 1",
+            _ => return Err(format!("no module {name}")),
+        };
+        Ok((format!("{name}.lua"), source.into()))
+    };
+    let sandbox = Sandbox::new(Limits { memory: 16 << 20, time }, modules).unwrap();
+    let (lua, globals) = (&sandbox.lua, sandbox.lua.globals());
+    let pause = lua.create_async_function(|_, mut polls: u32| {
+        poll_fn(move |_| {
+            let Some(left) = polls.checked_sub(1) else { return Poll::Ready(Ok(())) };
+            polls = left;
+            Poll::Pending
+        })
+    });
+    globals.set("pause", pause.unwrap()).unwrap();
+    let fail = lua.create_function(|_, ()| Err::<(), _>(Error::runtime("host:1: down")));
+    globals.set("fail", fail.unwrap()).unwrap();
+    sandbox
+}
+
+fn function(sandbox: &Sandbox, body: &str) -> Function {
+    let source = format!("return function() {body} end");
+    sandbox.load("t.lua", source.as_bytes()).unwrap().as_function().unwrap().clone()
+}
+
+fn finish<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return value;
+        }
+    }
+}
+
+fn passes(source: &str) {
+    sandbox(AMPLE).load("t.lua", source.as_bytes()).map_err(|error| describe(&error)).unwrap();
+}
+
+fn failure(source: &str) -> String {
+    describe(&sandbox(AMPLE).load("t.lua", source.as_bytes()).unwrap_err())
+}
+
+/// Called either way, `body` must fail with `cause` and leave the state serving.
+fn stops(time: Duration, body: &str, cause: &str) {
+    let sandbox = sandbox(time);
+    let (budget, call) = (sandbox.budget(), function(&sandbox, body));
+    let trivial = function(&sandbox, "return 7");
+    for result in
+        [budget.run(|| call.call::<()>(())), finish(budget.run_async(call.call_async(())))]
+    {
+        let message = describe(&result.expect_err(body));
+        assert!(message.starts_with("t.lua:") && message.contains(cause), "{body}: {message}");
+        assert_eq!(budget.run(|| trivial.call::<i32>(())).unwrap(), 7);
+    }
+}
+
+#[test]
+fn only_the_safe_library_is_there() {
+    passes(
+        "for name in ('io os debug coroutine package load dofile loadfile collectgarbage print warn')
+           :gmatch('%S+') do assert(_G[name] == nil, name) end
+         assert(not string.dump and not ('').dump and not getmetatable('') and utf8.len('é') == 1)",
+    );
+    assert!(failure("\x1bLua").contains("binary chunk"));
+    assert_eq!(failure("setmetatable({}, {__gc = true})"), "t.lua:1: __gc is not allowed");
+    assert_eq!(failure("setmetatable({}, {__close = true})"), "t.lua:1: __close is not allowed");
+}
+
+#[test]
+fn the_time_budget_cannot_be_swallowed() {
+    for body in [
+        "while true do end",
+        "while true do pcall(function() while true do end end) end",
+        "local function spin() while true do end end xpcall(spin, spin)",
+        "local mt = {} local t = setmetatable({}, mt)
+         mt.__close = function() while true do end end local c <close> = t while true do end",
+    ] {
+        stops(TINY, body, "time budget of 2ms exceeded");
+    }
+}
+
+#[test]
+fn the_memory_limit_cannot_be_swallowed() {
+    for body in [
+        "local s = 'x' while true do s = s .. s end",
+        "local t = {} for i = 1, 1e9 do t[i] = {} end",
+        "pcall(function() local s = 'x' while true do s = s .. s end end)",
+        "xpcall(string.rep, tostring, 'x', 1 << 40)",
+    ] {
+        stops(AMPLE, body, "memory limit");
+    }
+    assert!(
+        failure("local t = {}\nfor i = 1, 1e9 do t[i] = {} end").starts_with("t.lua:2: memory")
+    );
+}
+
+#[test]
+fn library_calls_cannot_hang() {
+    let setup = "local s, p = ('a'):rep(200), ('a*'):rep(20) .. 'b'
+        local huge = setmetatable({}, {__len = function() return (1 << 31) - 2 end, __index = rawlen,
+          __newindex = rawequal})";
+    for body in [
+        "s:find(p)",
+        "string.find(s, p)",
+        "s:match(p)",
+        "string.match(s, p)",
+        "s:gsub(p, '')",
+        "for _ in s:gmatch(p) do end",
+        "s:match(('a?'):rep(60) .. 'b')",
+        "s = ('('):rep(1e6) s:find('%b()')",
+        "s = s:rep(1e4) while true do s:upper() end",
+        "table.move({}, 1, 1 << 60, 2)",
+        "table.insert(huge, 1, 1)",
+        "table.remove(huge, 1)",
+        "table.concat(huge)",
+        "table.sort(huge)",
+        "table.sort(huge, math.ult)",
+    ] {
+        stops(TINY, &format!("{setup} {body}"), "time budget");
+    }
+    stops(AMPLE, "table.unpack({}, 1, 1 << 40)", "too many results");
+    stops(AMPLE, "('a'):rep(1e5):gsub('', ('%0'):rep(1e5))", "too much replacement");
+    passes(
+        "assert((''):rep(1 << 60) == '' and not ('a'):rep(2e6):find(('a'):rep(1e6) .. 'b', 1, true))",
+    );
+}
+
+#[test]
+fn guarded_functions_work_as_usual() {
+    passes(
+        "local big = ('word '):rep(2e5) .. 'id=42'
+         assert(big:match('id=(%d+)$') == '42' and select(2, big:gsub('%s+', '_')) == 2e5)
+         assert(big:find('id=', -9, true) == 1000001 and select(2, big:find('=4')) == 1000004)
+         assert(big:gmatch('%a+')() == 'word' and string.find(123, 2) == 2)
+         function string.twice(s) return s:rep(2, '-') end
+         assert(('a'):twice() == 'a-a')
+         local t = {3, 1}
+         table.insert(t, 2) table.insert(t, 1, 4) table.sort(t)
+         assert(table.remove(t, 1) == 1 and table.remove(t) == 4 and table.concat(t, ',') == '2,3')
+         assert(table.remove({}) == nil and select('#', table.unpack(t)) == 2)
+         for i = 1, 3000 do t[i] = i end
+         table.insert(t, 1, 0)
+         assert(t[3001] == 3000 and table.remove(t, 1) == 0 and t[1] == 1 and #t == 3000)
+         assert(select(2, xpcall(error, string.upper, 'no')) == 'NO' and not pcall(fail))",
+    );
+}
+
+#[test]
+fn the_rehearsal_agrees_with_lua() {
+    let lua = Lua::new();
+    let count = "local s, p = ... return select(2, s:gsub(p, ''))";
+    let count = lua.load(count).into_function().unwrap();
+    let pieces: Vec<_> =
+        "a b . %a %S [a-b] [^a] []a] * + - ? ( ) () %1 %b() %f[a] ^ $ % [ ]".split(' ').collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        let text: String =
+            (0..random.usize(..7)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let subject: String =
+            (0..random.usize(..9)).map(|_| char::from(b"aab( )]"[random.usize(..7)])).collect();
+        let search = pattern::Search { start: 0, most: usize::MAX, anchors: true };
+        let ours =
+            pattern::rehearse(subject.as_bytes(), text.as_bytes(), search, &|| Ok(())).unwrap();
+        if let Ok(theirs) = count.call::<usize>((subject.as_str(), text.as_str())) {
+            assert_eq!(ours, theirs, "{text:?} on {subject:?}");
+        }
+    }
+}
+
+#[test]
+fn a_loop_of_awaits_is_stopped() {
+    let sandbox = sandbox(TINY);
+    for polls in [0, 1] {
+        let call = function(&sandbox, &format!("while true do pcall(pause, {polls}) end"));
+        let error = finish(sandbox.budget().run_async(call.call_async::<()>(()))).unwrap_err();
+        assert_eq!(describe(&error), "t.lua:1: time budget of 2ms exceeded");
+    }
+}
+
+#[test]
+fn a_stopped_call_does_not_fail_its_caller_or_neighbour() {
+    let sandbox = sandbox(AMPLE);
+    let (budget, greedy) =
+        (sandbox.budget(), function(&sandbox, "pcall(string.rep, 'x', 1 << 40)"));
+    let waiting = function(&sandbox, "pause(1) for _ = 1, 1e4 do end");
+    let stopped = Cell::new(false);
+    let mut neighbour = pin!(budget.run_async(waiting.call_async::<()>(())));
+    assert!(neighbour.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    let caller = async {
+        stopped.set(budget.run(|| greedy.call::<()>(())).is_err());
+        waiting.call_async::<()>(()).await
+    };
+    finish(budget.run_async(caller)).unwrap();
+    finish(neighbour).unwrap();
+    assert!(stopped.get());
+}
+
+#[test]
+fn a_budget_does_not_keep_the_state_alive() {
+    let sandbox = sandbox(AMPLE);
+    let (_budget, state) = (sandbox.budget(), sandbox.lua.weak());
+    drop(sandbox);
+    assert!(state.try_upgrade().is_none());
+}
+
+#[test]
+fn require_caches_and_refuses_cycles() {
+    passes("assert(require 'counter' == require 'counter' and loads == 1)");
+    assert_eq!(
+        failure("require 'cycle'"),
+        "cycle.lua:2: require cycle: t.lua -> cycle.lua -> cycle.lua"
+    );
+    assert_eq!(failure("require 'absent'"), "t.lua:1: no module absent");
+    assert!(failure("require 'broken'").starts_with("broken.lua:3: "));
+    stops(AMPLE, "require 'counter'", "only while the script loads");
+}
+
+#[test]
+fn loading_is_deterministic() {
+    passes(
+        "local seen = ''
+         for key in pairs { b = 1, a = 1, c = 1, [10] = 1, [2] = 1 } do seen = seen .. key end
+         assert(seen == '210abc')",
+    );
+    let draws = || {
+        let sandbox = sandbox(AMPLE);
+        let during = sandbox.load("t.lua", b"return math.random(0)").unwrap().as_i64();
+        (during, function(&sandbox, "return math.random(0)").call::<i64>(()).unwrap())
+    };
+    let (first, second) = (draws(), draws());
+    assert!(first.0 == second.0 && first.1 != second.1);
+}
+
+#[test]
+fn errors_are_one_line_with_a_place() {
+    assert_eq!(failure("\u{feff}local a\r\nerror('a\\nb')\r\n"), "t.lua:2: a b");
+    assert_eq!(failure("\nfail()"), "t.lua:2: host:1: down");
+    assert_eq!(failure("\nerror('bare', 0)"), "t.lua:2: bare");
+    assert_eq!(failure("\nstring.find('a', '[a')"), "t.lua:2: malformed pattern (missing ']')");
+    assert!(failure("\nx = = 1").starts_with("t.lua:2: unexpected symbol"));
+    assert!(failure("error(('é'):rep(1e4))").len() < 1000);
+    stops(AMPLE, "return ('a'):match('[a')", "t.lua: malformed pattern");
+    stops(AMPLE, "local function f() return 1 + f() end f()", "exceeded");
+}
