@@ -1,0 +1,135 @@
+//! Bytes read from a socket and not yet parsed.
+//!
+//! The block is borrowed for a read and returned once parsed, so an idle connection holds none.
+//! It grows with the bytes that have arrived, never to a size that a peer merely claims.
+
+use std::io;
+use std::ops::Deref;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use super::{Block, Bytes, LARGE, acquire, has_room, release, unshared};
+
+/// How many times the bytes in hand a block may grow to, or be pinned by.
+const SLACK: usize = 8;
+
+#[derive(Default)]
+pub struct Input {
+    block: Option<Block>,
+    start: usize,
+}
+
+impl Input {
+    pub const READ_SIZE: usize = 256 << 10;
+
+    #[inline]
+    pub fn consume(&mut self, len: usize) {
+        self.start += len;
+    }
+
+    /// Consumes `len` bytes and returns them, without a copy if they fill enough of the block.
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Bytes {
+        let taken = match &self.block {
+            Some(block) if len >= LARGE && len * SLACK >= block.capacity() => {
+                Bytes { block: Some(block.clone()), start: self.start as u32, len: len as u32 }
+            }
+            _ => Bytes::copy(&self[..len]),
+        };
+        self.start += len;
+        taken
+    }
+
+    /// Whether the budget allows reading on towards a frame of `wanted` bytes.
+    #[inline]
+    pub fn can_read(&self, wanted: usize) -> bool {
+        self.len() < LARGE || self.next_capacity(wanted).is_none_or(has_room)
+    }
+
+    /// Reads once. `wanted` is the size of the frame under way, or 0 if that is not known.
+    #[inline]
+    pub fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        wanted: usize,
+    ) -> Poll<io::Result<usize>> {
+        pin!(stream.read_buf(self.room(wanted))).poll(cx)
+    }
+
+    /// Gives back what a waiting connection does not need.
+    #[inline]
+    pub fn settle(&mut self) {
+        match (&self.block, self.len()) {
+            (None, _) => {}
+            (_, 0) => self.replace(None),
+            (Some(block), len) if len < LARGE && block.capacity() > LARGE => self.move_to(len),
+            _ => {}
+        }
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn feed(&mut self, data: &[u8]) {
+        self.move_to(self.len() + data.len());
+        self.block.iter_mut().for_each(|block| unshared(block).extend_from_slice(data));
+    }
+
+    /// The size of the block that the next read needs, unless the present one will do.
+    fn next_capacity(&self, wanted: usize) -> Option<usize> {
+        let len = self.len();
+        let Some(block) = self.block.as_ref().filter(|_| len >= LARGE) else {
+            return Some(Self::READ_SIZE);
+        };
+        let spare = block.capacity() - block.len();
+        let fits = wanted > len && spare >= wanted - len;
+        if Rc::strong_count(block) == 1 && (fits || (spare > 0 && self.start == 0)) {
+            return None;
+        }
+        let next = if wanted > len { wanted.min(len * SLACK) } else { len * 2 };
+        Some(next.max(Self::READ_SIZE))
+    }
+
+    #[inline]
+    fn room(&mut self, wanted: usize) -> &mut Vec<u8> {
+        if let Some(capacity) = self.next_capacity(wanted) {
+            self.move_to(capacity);
+        }
+        unshared(self.block.as_mut().expect("a block was just provided"))
+    }
+
+    fn move_to(&mut self, capacity: usize) {
+        if self.is_empty() {
+            // Released first, so that the same block comes back still warm.
+            self.replace(None);
+        }
+        let mut block = acquire(capacity);
+        unshared(&mut block).extend_from_slice(self);
+        self.replace(Some(block));
+    }
+
+    #[inline]
+    fn replace(&mut self, block: Option<Block>) {
+        self.start = 0;
+        if let Some(old) = std::mem::replace(&mut self.block, block) {
+            release(old);
+        }
+    }
+}
+
+impl Deref for Input {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.block.as_ref().map_or(&[], |block| &block[self.start..])
+    }
+}
+
+impl Drop for Input {
+    fn drop(&mut self) {
+        self.replace(None);
+    }
+}

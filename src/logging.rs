@@ -1,0 +1,114 @@
+//! Log output, and the rate limit for lines that a peer can cause.
+
+use std::io::IsTerminal;
+
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
+use crate::clock::Time;
+
+const LINES_PER_SECOND: u32 = 5;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+}
+
+/// Starts logging to standard error. Lines are flushed when the guard is dropped.
+pub fn start(format: Format, level: Level) -> WorkerGuard {
+    // A thread of its own writes, and drops lines when behind, so a full pipe stalls no worker.
+    let (writer, guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(1024).finish(std::io::stderr());
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    let lines = match format {
+        Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        Format::Json => lines.json().flatten_event(true).boxed(),
+    };
+    let level = match level {
+        Level::Error => LevelFilter::ERROR,
+        Level::Warn => LevelFilter::WARN,
+        Level::Info => LevelFilter::INFO,
+        Level::Debug => LevelFilter::DEBUG,
+    };
+    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    tracing_subscriber::registry().with(lines).with(ours).init();
+    guard
+}
+
+/// The allowance of one logging statement.
+pub struct Allowance(Mutex<(u32, u32, u64)>);
+
+impl Allowance {
+    pub const fn new() -> Self {
+        Self(Mutex::new((0, 0, 0)))
+    }
+
+    /// Permits a line, with the number of lines suppressed since the last one.
+    pub fn take(&self) -> Option<u64> {
+        let now = Time::now().seconds();
+        let (second, lines, suppressed) = &mut *self.0.lock();
+        if std::mem::replace(second, now) != now {
+            *lines = 0;
+        }
+        if *lines == LINES_PER_SECOND {
+            *suppressed += 1;
+            return None;
+        }
+        *lines += 1;
+        Some(std::mem::take(suppressed))
+    }
+}
+
+/// Logs like the `tracing` macro that it names, a few times a second at most.
+macro_rules! limited {
+    ($level:ident, $($fields:tt)+) => {{
+        static ALLOWANCE: $crate::logging::Allowance = $crate::logging::Allowance::new();
+        if let Some(suppressed) = ALLOWANCE.take() {
+            tracing::$level!(suppressed = (suppressed > 0).then_some(suppressed), $($fields)+);
+        }
+    }};
+}
+pub(crate) use limited;
+
+/// Any bytes as one line of text that cannot pass for anything else.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match character {
+                '"' | '\'' => text.push(character),
+                '\0' => text.push_str("\\x00"),
+                _ => text.extend(character.escape_debug()),
+            }
+        }
+        text.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn printable_keeps_text_and_escapes_the_rest() {
+        assert_eq!(printable("é\"k'".as_bytes()), "é\"k'");
+        assert_eq!(printable(b"a\r\n\x1b\xff\\\0"), r"a\r\n\u{1b}\xff\\\x00");
+    }
+}

@@ -1,0 +1,50 @@
+//! Counts of things that happen off the plain path, with their metric names and help.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+macro_rules! events {
+    ($($variant:ident $name:literal $help:literal,)+) => {
+        #[derive(Clone, Copy)]
+        pub enum Event { $($variant),+ }
+
+        impl Event {
+            pub const ALL: &[(Self, &str, &str)] =
+                &[$((Self::$variant, concat!("shuntly_", $name, "_total"), $help)),+];
+        }
+    };
+}
+
+events! {
+    Failover "failovers" "Requests passed to the next route or copy after a failure.",
+    ReplicaWrite "replica_writes" "Writes that a copy of a replicated key took.",
+    ReplicaWriteFailed "replica_write_failures" "Writes that a copy of a replicated key missed.",
+    Fill "fills" "Values copied by warm-up or repair.",
+    ShadowDropped "shadow_drops" "Requests not mirrored because too many were in flight.",
+    Limited "limited_requests" "Requests refused by route.limit.",
+    LeaseGranted "lease_grants" "Misses handed to the one client that is to recompute.",
+    LeaseWaited "lease_waits" "Reads that waited for another client's recomputation.",
+    LeaseExpired "lease_wait_timeouts" "Reads that gave up waiting and missed.",
+    NearHit "near_hits" "Reads served from a near copy.",
+    NearMiss "near_misses" "Reads that found no near copy.",
+    LuaError "lua_errors" "Requests failed by a Lua function.",
+    Flush "flushes" "flush_all commands carried out.",
+    Refetch "refetches" "Values dropped for lack of room and read again.",
+    ConnectionRefused "refused_connections" "Clients refused by the connection limit or an allow list.",
+    ConnectionEvicted "evicted_connections" "Stalled clients closed to free buffer memory.",
+    AuthenticationFailed "authentication_failures" "Wrong passwords and failed handshakes.",
+    Reload "reloads" "Configs loaded after the first.",
+    ReloadFailed "reload_failures" "Configs refused at reload.",
+    DiscoveryFailed "discovery_failures" "Failed or empty discovery answers.",
+}
+
+static COUNTS: [AtomicU64; Event::ALL.len()] = [const { AtomicU64::new(0) }; Event::ALL.len()];
+
+impl Event {
+    pub fn count(self) {
+        COUNTS[self as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn total(self) -> u64 {
+        COUNTS[self as usize].load(Relaxed)
+    }
+}

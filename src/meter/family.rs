@@ -1,0 +1,51 @@
+//! Counters by label, one copy per thread.
+//!
+//! A label lives while any route tree holds it. A reload builds the new tree before it drops the
+//! old one, so counts survive it, and labels that the new tree lacks go away.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use parking_lot::Mutex;
+
+type Copies<T> = Vec<(ThreadId, Arc<T>)>;
+
+pub struct Family<T>(Mutex<BTreeMap<String, Copies<T>>>);
+
+impl<T: Default> Family<T> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(BTreeMap::new()))
+    }
+
+    /// This thread's copy.
+    pub fn get(&self, label: &str) -> Arc<T> {
+        let mut labels = self.0.lock();
+        let copies = labels.entry(label.to_owned()).or_default();
+        let thread = thread::current().id();
+        if let Some((_, copy)) = copies.iter().find(|(owner, _)| *owner == thread) {
+            return copy.clone();
+        }
+        let copy = Arc::<T>::default();
+        copies.push((thread, copy.clone()));
+        copy
+    }
+
+    /// Forgets the labels that no tree holds.
+    pub fn prune(&self) {
+        self.0
+            .lock()
+            .retain(|_, copies| copies.iter().any(|(_, copy)| Arc::strong_count(copy) > 1));
+    }
+
+    /// Folds the copies of each label into one value.
+    pub fn sum<S: Default>(&self, add: impl Fn(&T, &mut S)) -> BTreeMap<String, S> {
+        self.prune();
+        let total = |copies: &Copies<T>| {
+            let mut sum = S::default();
+            copies.iter().for_each(|(_, copy)| add(copy, &mut sum));
+            sum
+        };
+        self.0.lock().iter().map(|(label, copies)| (label.clone(), total(copies))).collect()
+    }
+}

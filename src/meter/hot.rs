@@ -1,0 +1,71 @@
+//! Finds the most requested keys in fixed memory.
+//!
+//! Each key votes in one bucket: for itself, or against the holder. Votes halve every second, so
+//! a holder's count is about its requests in the last two seconds.
+
+use parking_lot::Mutex;
+
+use crate::clock::Time;
+use crate::protocol::{Key, MAX_KEY};
+
+const BUCKETS: usize = 512;
+
+#[derive(Clone, Copy)]
+struct Bucket {
+    hash: u64,
+    votes: u32,
+    second: u32,
+    len: u8,
+    key: [u8; MAX_KEY],
+}
+
+impl Bucket {
+    fn votes_at(&self, second: u32) -> u32 {
+        self.votes.checked_shr(second.saturating_sub(self.second)).unwrap_or(0)
+    }
+}
+
+pub struct Sampler([Mutex<Bucket>; BUCKETS]);
+
+impl Sampler {
+    /// One request in this many is recorded, with this weight.
+    pub const STRIDE: u32 = 64;
+
+    pub const fn new() -> Self {
+        const EMPTY: Bucket = Bucket { hash: 0, votes: 0, second: 0, len: 0, key: [0; MAX_KEY] };
+        Self([const { Mutex::new(EMPTY) }; BUCKETS])
+    }
+
+    /// Adds `weight` requests for the key and returns its count, which is 0 unless it is a holder.
+    pub fn record(&self, key: &Key, weight: u32, now: Time) -> u32 {
+        let mut bucket = self.0[(key.hash() >> 32) as usize % BUCKETS].lock();
+        (bucket.votes, bucket.second) = (bucket.votes_at(now.seconds()), now.seconds());
+        if bucket.hash != key.hash() {
+            if bucket.votes > weight {
+                bucket.votes -= weight;
+                return 0;
+            }
+            let len = key.len().min(MAX_KEY);
+            bucket.key[..len].copy_from_slice(&key[..len]);
+            (bucket.hash, bucket.len, bucket.votes) = (key.hash(), len as u8, 0);
+        }
+        bucket.votes = bucket.votes.saturating_add(weight);
+        bucket.votes
+    }
+
+    /// The hottest keys that were sampled more than once, with requests per second.
+    pub fn hottest(&self, most: usize, now: Time) -> Vec<(Vec<u8>, u32)> {
+        // The votes span the halved past, worth one second, and the part of this one gone by.
+        let span = 1.0 + (now.0 % 1_000_000) as f64 / 1e6;
+        let mut keys: Vec<_> = (self.0.iter().map(|bucket| *bucket.lock()))
+            .map(|bucket| (bucket, bucket.votes_at(now.seconds())))
+            .filter(|(_, votes)| *votes > 2 * Self::STRIDE)
+            .map(|(bucket, votes)| {
+                (bucket.key[..bucket.len.into()].to_vec(), (f64::from(votes) / span) as u32)
+            })
+            .collect();
+        keys.sort_by_key(|(_, rate)| std::cmp::Reverse(*rate));
+        keys.truncate(most);
+        keys
+    }
+}

@@ -1,0 +1,166 @@
+//! What the data path counts. Each thread writes its own counters; readers add them up.
+
+mod events;
+mod family;
+mod hot;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub use events::Event;
+pub use family::Family;
+pub use hot::Sampler;
+
+use crate::protocol::{Command, Reply, Request, Status};
+
+/// Upper bounds of the latency buckets. One more bucket takes the rest.
+pub const BUCKET_MICROS: [u64; 14] = [
+    50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000,
+    2_500_000,
+];
+
+/// By the prefix that matched, or `default`.
+pub static ROUTES: Family<Meter> = Family::new();
+pub static POOLS: Family<Meter> = Family::new();
+/// Requests through each node of the route tree, by its number.
+pub static NODES: Family<Counter> = Family::new();
+/// The counters that scripts name.
+pub static SCRIPTED: Family<Counter> = Family::new();
+pub static WORKERS: Family<Totals> = Family::new();
+pub static HOT_KEYS: Sampler = Sampler::new();
+
+/// A counter that one thread writes, which needs no locked instruction.
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn add(&self, amount: u64) {
+        self.0.store(self.get().wrapping_add(amount), Relaxed);
+    }
+
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Outcome {
+    Hit,
+    Miss,
+    Ok,
+    NotFound,
+    NotStored,
+    Exists,
+    Error,
+}
+
+impl Outcome {
+    pub const ALL: [(Self, &str); 7] = [
+        (Self::Hit, "hit"),
+        (Self::Miss, "miss"),
+        (Self::Ok, "ok"),
+        (Self::NotFound, "not_found"),
+        (Self::NotStored, "not_stored"),
+        (Self::Exists, "exists"),
+        (Self::Error, "error"),
+    ];
+
+    #[inline]
+    pub fn of(request: &Request, reply: &Reply) -> Self {
+        match (reply.status, request.command.retrieves()) {
+            (Status::Ok, true) => Self::Hit,
+            (Status::Miss, true) => Self::Miss,
+            (Status::Ok, false) => Self::Ok,
+            (Status::Miss, false) => Self::NotFound,
+            (Status::NotStored, _) => Self::NotStored,
+            (Status::Exists, _) => Self::Exists,
+            _ => Self::Error,
+        }
+    }
+}
+
+/// Outcomes and latency of a route or a pool.
+#[derive(Default)]
+pub struct Meter {
+    outcomes: [Counter; Outcome::ALL.len()],
+    buckets: [Counter; BUCKET_MICROS.len() + 1],
+    micros: Counter,
+}
+
+impl Meter {
+    #[inline]
+    pub fn record(&self, outcome: Outcome, micros: u64) {
+        let bucket = BUCKET_MICROS.iter().position(|&bound| micros <= bound);
+        self.buckets[bucket.unwrap_or(BUCKET_MICROS.len())].add(1);
+        self.outcomes[outcome as usize].add(1);
+        self.micros.add(micros);
+    }
+
+    pub fn add_to(&self, reading: &mut Reading) {
+        add_all(&mut reading.outcomes, &self.outcomes);
+        add_all(&mut reading.buckets, &self.buckets);
+        reading.micros += self.micros.get();
+    }
+}
+
+/// A [`Meter`] summed over the workers.
+#[derive(Default)]
+pub struct Reading {
+    pub outcomes: [u64; Outcome::ALL.len()],
+    pub buckets: [u64; BUCKET_MICROS.len() + 1],
+    pub micros: u64,
+}
+
+/// One worker's traffic with its clients.
+#[derive(Default)]
+pub struct Totals {
+    pub requests: [[Counter; Outcome::ALL.len()]; Command::ALL.len()],
+    pub bytes_read: Counter,
+    pub bytes_written: Counter,
+    pub opened: Counter,
+    pub closed: Counter,
+}
+
+/// [`Totals`] summed over the workers.
+#[derive(Default)]
+pub struct Traffic {
+    pub requests: [[u64; Outcome::ALL.len()]; Command::ALL.len()],
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub opened: u64,
+    pub open: u64,
+}
+
+impl Traffic {
+    pub fn read() -> Self {
+        let sums = WORKERS.sum(|worker, sum: &mut Self| {
+            sum.requests.iter_mut().zip(&worker.requests).for_each(|(to, from)| add_all(to, from));
+            sum.bytes_read += worker.bytes_read.get();
+            sum.bytes_written += worker.bytes_written.get();
+            sum.opened += worker.opened.get();
+            sum.open += worker.opened.get().saturating_sub(worker.closed.get());
+        });
+        sums.into_values().next().unwrap_or_default()
+    }
+
+    /// How many of these commands came to one of these outcomes, or to any if none is given.
+    pub fn count(&self, commands: &[Command], outcomes: &[Outcome]) -> u64 {
+        let wanted = |outcome: &Outcome| outcomes.is_empty() || outcomes.contains(outcome);
+        let of = |&command: &Command| -> u64 {
+            let counts = Outcome::ALL.iter().zip(self.requests[command as usize]);
+            counts.filter(|((outcome, _), _)| wanted(outcome)).map(|(_, count)| count).sum()
+        };
+        commands.iter().map(of).sum()
+    }
+}
+
+fn add_all(sums: &mut [u64], counters: &[Counter]) {
+    sums.iter_mut().zip(counters).for_each(|(sum, counter)| *sum += counter.get());
+}
+
+/// Forgets the series that no route tree holds any more.
+pub fn prune() {
+    [&ROUTES, &POOLS].into_iter().for_each(Family::prune);
+    [&NODES, &SCRIPTED].into_iter().for_each(Family::prune);
+}

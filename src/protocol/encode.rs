@@ -1,0 +1,161 @@
+//! Writes requests to a server, in a canonical form that earns exactly one reply.
+//!
+//! `noreply`, `q` and opaques stay in the proxy. A key that cannot stand in a line goes as base64.
+
+use super::decode::{Expected, Shape};
+use super::{Command, Request, Verb, render};
+use crate::buffer::{Bytes, Output};
+
+/// Keeps a merged line well inside the server's 16 KiB read buffer.
+const MOST_MERGED_BYTES: usize = 8 << 10;
+
+#[derive(Default)]
+pub struct Encoder {
+    /// The output ends in an unsent get: whether it is a `gets`, and its length.
+    open_get: Option<(bool, usize)>,
+}
+
+impl Encoder {
+    /// Whether the request can only be sent as a meta command.
+    #[inline]
+    pub fn needs_meta(request: &Request) -> bool {
+        request.meta.verb.is_some() || !request.key.is_text()
+    }
+
+    /// Call before the output is written: a line on its way cannot take more keys.
+    #[inline]
+    pub fn seal(&mut self) {
+        self.open_get = None;
+    }
+
+    /// Appends the request, merged into the preceding get where possible.
+    #[inline]
+    pub fn encode(&mut self, out: &mut Output, request: &Request) -> Expected {
+        let open_get = self.open_get.take();
+        let mut merged = false;
+        let shape = if let Some(verb) = request.meta.verb {
+            meta(out, request, verb)
+        } else if !request.key.is_text() {
+            return self.encode(out, &request.clone().asking(b""));
+        } else if matches!(request.command, Command::Get | Command::Gets) {
+            let len = open_get
+                .filter(|&(gets, len)| gets == request.wants_token && len < MOST_MERGED_BYTES)
+                .map(|(_, len)| len);
+            merged = len.is_some();
+            if merged {
+                out.unput(2);
+                out.put(b" ");
+            } else {
+                out.put(if request.wants_token { b"gets " } else { b"get " });
+            }
+            out.put(&request.key);
+            out.put(b"\r\n");
+            self.open_get = Some((request.wants_token, len.unwrap_or(0) + request.key.len() + 1));
+            Shape::Values
+        } else {
+            classic(out, request)
+        };
+        Expected { shape, merged, key: request.key.bytes().clone() }
+    }
+
+    pub fn flush_all(&mut self, out: &mut Output, delay: i32) -> Expected {
+        self.seal();
+        out.put(b"flush_all");
+        if delay != 0 {
+            out.put_field(b" ", delay);
+        }
+        out.put(b"\r\n");
+        Expected { shape: Shape::Flushed, merged: false, key: Bytes::default() }
+    }
+}
+
+fn classic(out: &mut Output, request: &Request) -> Shape {
+    let command = request.command;
+    if command.retrieves() {
+        out.put_field(if request.wants_token { b"gats " } else { b"gat " }, request.ttl);
+    } else {
+        out.put(command.name().as_bytes());
+    }
+    out.put(b" ");
+    out.put(&request.key);
+    let shape = match command {
+        Command::Get | Command::Gets | Command::Gat | Command::Gats => Shape::Values,
+        Command::Incr | Command::Decr => {
+            out.put_field(b" ", request.delta);
+            Shape::Number
+        }
+        Command::Touch => {
+            out.put_field(b" ", request.ttl);
+            Shape::Touched
+        }
+        Command::Delete => {
+            // As the last word, this key would silence the server.
+            if *request.key == *b"noreply" {
+                out.put(b" 0");
+            }
+            Shape::Deleted
+        }
+        _ => {
+            out.put_field(b" ", request.flags);
+            out.put_field(b" ", request.ttl);
+            out.put_field(b" ", request.value.len());
+            if command == Command::Cas {
+                out.put_field(b" ", request.cas);
+            }
+            out.put(b"\r\n");
+            out.put_value(&request.value);
+            Shape::Stored
+        }
+    };
+    out.put(b"\r\n");
+    shape
+}
+
+fn meta(out: &mut Output, request: &Request, verb: Verb) -> Shape {
+    // Only the flags that the verb acts on, since older servers refuse what they do not know.
+    let (name, acted_on): (_, &[u8]) = match verb {
+        Verb::Get => (b"mg ", b"vfsctlhuCENRT"),
+        Verb::Set => (b"ms ", b"csCEFINT"),
+        Verb::Delete => (b"md ", b"xCEFIT"),
+        Verb::Arithmetic => (b"ma ", b"ctvCDEJNT"),
+        Verb::Debug => (b"me ", b""),
+    };
+    out.put(name);
+    let base64 = render::key(out, request, request.meta.has(b'b') && request.key.fits_base64());
+    if verb == Verb::Set {
+        out.put_field(b" ", request.value.len());
+    }
+    if base64 {
+        // memcached 1.6.45 heeds the `b` of `me` only if another word follows.
+        out.put(if verb == Verb::Debug { b" b b" } else { b" b" });
+    }
+    for &flag in request.meta.flags().iter().filter(|flag| acted_on.contains(flag)) {
+        out.put(&[b' ', flag]);
+        match flag {
+            b'C' => out.put_number(request.cas),
+            b'D' => out.put_number(request.delta),
+            b'E' => out.put_number(request.meta.new_cas),
+            b'F' => out.put_number(request.flags),
+            b'J' => out.put_number(request.meta.initial),
+            b'N' => out.put_number(request.meta.vivify_ttl),
+            b'R' => out.put_number(request.meta.recache_ttl),
+            b'T' => out.put_number(request.ttl),
+            _ => {}
+        }
+    }
+    out.put(match request.command {
+        // The echoed key proves that the reply is for this request.
+        _ if verb == Verb::Get => b" k\r\n",
+        Command::Add => b" ME\r\n",
+        Command::Replace => b" MR\r\n",
+        Command::Append => b" MA\r\n",
+        Command::Prepend => b" MP\r\n",
+        Command::Decr => b" MD\r\n",
+        _ => b"\r\n",
+    });
+    if verb == Verb::Set {
+        out.put_value(&request.value);
+        out.put(b"\r\n");
+    }
+    Shape::Meta(verb)
+}
