@@ -102,7 +102,5 @@ pub fn java_string(bytes: &[u8]) -> u32 {
         let replacement = (!chunk.invalid().is_empty()).then_some(0xFFFD);
         chunk.valid().encode_utf16().chain(replacement)
     });
-    units.fold(0, |hash: u32, unit| {
-        hash.wrapping_mul(31).wrapping_add(u32::from(unit))
-    })
+    units.fold(0, |hash: u32, unit| hash.wrapping_mul(31).wrapping_add(u32::from(unit)))
 }

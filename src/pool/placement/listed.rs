@@ -66,10 +66,8 @@ impl List {
     }
 
     fn new(roster: &Roster, order: Vec<u16>, pick: Pick) -> List {
-        let entry = |member| Entry {
-            member,
-            weightless: roster.weights[usize::from(member)] == 0.0,
-        };
+        let entry =
+            |member| Entry { member, weightless: roster.weights[usize::from(member)] == 0.0 };
         let entries = order.into_iter().map(entry).collect();
         List { entries, pick }
     }

@@ -50,15 +50,9 @@ enum Label {
 impl Roster {
     pub fn new(options: &Options, members: &[Member]) -> Result<Roster, String> {
         if !(1..=MAX_MEMBERS).contains(&members.len()) {
-            return Err(format!(
-                "servers has {} entries; list 1 to {MAX_MEMBERS}",
-                members.len()
-            ));
+            return Err(format!("servers has {} entries; list 1 to {MAX_MEMBERS}", members.len()));
         }
-        Ok(Roster {
-            labels: labels(options, members)?,
-            weights: weights(options.scheme, members)?,
-        })
+        Ok(Roster { labels: labels(options, members)?, weights: weights(options.scheme, members)? })
     }
 
     pub fn is_weighted(&self) -> bool {

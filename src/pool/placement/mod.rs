@@ -53,9 +53,7 @@ impl Placement {
     /// `copies` is capped at the number of members. The error names the setting and its fix.
     pub fn new(options: &Options, members: &[Member], copies: usize) -> Result<Placement, String> {
         if !(1..=MAX_COPIES).contains(&copies) {
-            return Err(format!(
-                "replicas = {copies} is out of range; use 1 to {MAX_COPIES}"
-            ));
+            return Err(format!("replicas = {copies} is out of range; use 1 to {MAX_COPIES}"));
         }
         options.check()?;
         let filter = KeyFilter::new(options)?;
@@ -63,13 +61,7 @@ impl Placement {
         let copies = copies.min(members.len());
         let layout = Layout::new(options, &roster, copies)?;
         let warnings = spread::warnings(options, members, &roster, &layout);
-        Ok(Placement {
-            filter,
-            hash: options.key_hash(),
-            layout,
-            copies,
-            warnings,
-        })
+        Ok(Placement { filter, hash: options.key_hash(), layout, copies, warnings })
     }
 
     /// The member that holds `key`. `xxh3` is the unseeded XXH3-64 of the whole key.

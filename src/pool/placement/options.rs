@@ -121,9 +121,7 @@ impl Options {
             PhpMemcache => "use \"crc32\" or \"fnv\"",
             _ => "its hash is fixed, so remove `hash`",
         };
-        Err(format!(
-            "hash = \"{chosen}\" does not work with placement \"{scheme}\"; {fix}"
-        ))
+        Err(format!("hash = \"{chosen}\" does not work with placement \"{scheme}\"; {fix}"))
     }
 
     fn check_salt(&self) -> Result<(), String> {

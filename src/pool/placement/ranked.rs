@@ -13,10 +13,7 @@ pub struct Ranked {
 impl Ranked {
     /// The first `copies` distinct candidates. No candidate beyond those is computed.
     pub(super) fn take(copies: usize, candidates: impl Iterator<Item = u16>) -> Ranked {
-        let mut ranked = Ranked {
-            members: [0; MAX_COPIES],
-            len: 0,
-        };
+        let mut ranked = Ranked { members: [0; MAX_COPIES], len: 0 };
         for member in candidates {
             if !ranked.contains(&member) {
                 ranked.members[usize::from(ranked.len)] = member;

@@ -120,15 +120,10 @@ fn walkers(roster: &Roster, salt: Option<&str>) -> Vec<Walker> {
 fn replay(walkers: &[Walker], mut arrive: impl FnMut(u16, usize) -> bool) {
     let mut teams: Vec<Team> = walkers
         .chunk_by(|a, b| a.weight == b.weight)
-        .map(|walkers| Team {
-            walkers,
-            steps: 0,
-            distance: stride(0),
-        })
+        .map(|walkers| Team { walkers, steps: 0, distance: stride(0) })
         .collect();
-    let mut due: BinaryHeap<_> = (0..teams.len())
-        .map(|index| Reverse((teams[index].time(), index)))
-        .collect();
+    let mut due: BinaryHeap<_> =
+        (0..teams.len()).map(|index| Reverse((teams[index].time(), index))).collect();
     while let Some(mut next) = due.peek_mut() {
         let Reverse((_, index)) = *next;
         let team = &mut teams[index];

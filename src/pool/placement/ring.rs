@@ -116,11 +116,7 @@ impl Ring {
         // Stable, so that precedence settles shared points.
         points.sort_by_key(|point| point.position);
         points.shrink_to_fit();
-        Ring {
-            points,
-            precedence,
-            lookup,
-        }
+        Ring { points, precedence, lookup }
     }
 
     pub fn first(&self, hash: u64) -> u16 {

@@ -90,12 +90,7 @@ fn overloaded_member(
     let (member, load) = (0..members.len())
         // A light member may be well over its small share and still be less busy than the rest.
         .filter(|&at| shares[at] as f64 * members.len() as f64 >= all)
-        .map(|at| {
-            (
-                at,
-                shares[at] as f64 / all * total_weight / roster.weights[at],
-            )
-        })
+        .map(|at| (at, shares[at] as f64 / all * total_weight / roster.weights[at]))
         .max_by(|a, b| a.1.total_cmp(&b.1))?;
     (load > OVERLOAD).then(|| {
         format!(
@@ -141,10 +136,6 @@ fn name_some<'a>(members: impl Iterator<Item = &'a Member<'a>>) -> Option<String
     match all.len() {
         0 => None,
         1..=MAX_NAMED => Some(all.join(", ")),
-        count => Some(format!(
-            "{} and {} more",
-            all[..MAX_NAMED].join(", "),
-            count - MAX_NAMED
-        )),
+        count => Some(format!("{} and {} more", all[..MAX_NAMED].join(", "), count - MAX_NAMED)),
     }
 }

@@ -12,10 +12,7 @@ use super::{Member, Options, Placement};
 type Server = (String, f64);
 
 fn options(scheme: &str) -> Options {
-    Options {
-        scheme: serde_json::from_value(scheme.into()).unwrap(),
-        ..Options::default()
-    }
+    Options { scheme: serde_json::from_value(scheme.into()).unwrap(), ..Options::default() }
 }
 
 fn servers(weights: &[f64]) -> Vec<Server> {

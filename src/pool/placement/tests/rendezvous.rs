@@ -9,9 +9,7 @@ const MIXED: [f64; 9] = [1.0, 2.0, 1.0, 0.5, 4.0, 1.0, 2.0, 3.25, 1.0];
 fn addresses(servers: &[Server], copies: usize) -> Vec<Vec<&str>> {
     let placement = build(&Options::default(), servers, copies).unwrap();
     let address = |member: usize| servers[member].0.as_str();
-    keys(20_000)
-        .map(|key| place(&placement, key).into_iter().map(address).collect())
-        .collect()
+    keys(20_000).map(|key| place(&placement, key).into_iter().map(address).collect()).collect()
 }
 
 /// Each member's load at one rank, as a multiple of what its weight asks for.

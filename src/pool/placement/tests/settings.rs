@@ -164,12 +164,7 @@ fn labels_must_be_distinct_and_short_only_where_they_are_hashed() {
 fn warnings_name_the_cause() {
     for (scheme, settings, weights, expected) in [
         ("twemproxy-ketama", "hash=crc32", &[1.0; 3][..], "15 bits"),
-        (
-            "libmemcached-consistent",
-            "hash=crc",
-            &[1.0, 2.0],
-            "15 bits",
-        ),
+        ("libmemcached-consistent", "hash=crc", &[1.0, 2.0], "15 bits"),
         ("modulo", "", &[1.0, 2.0], "ignores `weight`"),
         ("ketama", "", &[1.0, 1000.0], "no keys to 10.0.0.0:11211;"),
         ("rendezvous", "", &[1.0, 0.0], "no keys to 10.0.0.1:11211;"),

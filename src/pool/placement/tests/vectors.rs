@@ -20,10 +20,7 @@ const RECORDED: [(&str, &str); 17] = [
     ("gomemcache", vectors!("gomemcache-modula")),
     ("jump", vectors!("memcached-proxy-jump")),
     ("ketama", vectors!("libmemcached-ketama-weighted")),
-    (
-        "libmemcached-consistent",
-        vectors!("libmemcached-consistent"),
-    ),
+    ("libmemcached-consistent", vectors!("libmemcached-consistent")),
     ("mcrouter-ch3", vectors!("mcrouter-ch3")),
     ("mcrouter-ch3", vectors!("mcrouter-weighted-ch3")),
     ("mcrouter-crc32", vectors!("mcrouter-crc32")),

@@ -1,0 +1,144 @@
+//! The background task that looks after one server: it probes it after a failure, delivers its
+//! missed-write log, and puts it back in service. Live traffic is never the probe.
+
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::{Health, Holder, Mailbox, Server};
+use crate::buffer::Bytes;
+use crate::clock::{Time, ceil_seconds};
+use crate::protocol::{Command, Key, Request};
+
+const PROBE_KEY: &[u8] = b"shuntly:probe";
+/// The wait between probes doubles up to this multiple of `probe_interval`.
+const MOST_BACKOFF: u32 = 8;
+const BATCH: usize = 256;
+
+/// Runs until the server has left every pool.
+pub async fn keep(health: Weak<Health>) {
+    let Some(work) = health.upgrade().map(|health| health.work.clone()) else { return };
+    let (mut backoff, mut rejoined) = (1, Time::default());
+    // Kept while work keeps coming, so that a stream of missed writes is not a stream of connects.
+    let mut server: Option<Server> = None;
+    loop {
+        let Some((down, interval)) = (health.upgrade())
+            .map(|health| health.update(|state| (state.down, state.policy.probe_interval)))
+        else {
+            return;
+        };
+        if down {
+            server = None;
+            // A server that fails again soon after it returned is kept out for longer.
+            if Time::now() > rejoined + interval * MOST_BACKOFF {
+                backoff = 1;
+            }
+            tokio::time::sleep((interval * backoff).mul_f64(0.8 + 0.2 * fastrand::f64())).await;
+            backoff = MOST_BACKOFF.min(backoff * 2);
+        } else if server.is_none() {
+            work.notified().await;
+        } else if tokio::time::timeout(Duration::from_secs(1), work.notified()).await.is_err() {
+            server = None;
+            continue;
+        }
+        let Some(health) = health.upgrade() else { return };
+        if down || health.is_up() {
+            let server = server.get_or_insert_with(|| reach(&health));
+            if !tend_through(server, &health).await && health.is_up() {
+                // Refusals that are not failures of the connection must not make this spin.
+                tokio::time::sleep(interval / 10).await;
+                work.notify_one();
+            }
+        }
+        if down {
+            rejoined = Time::now();
+        }
+    }
+}
+
+/// Probes the server if it needs it, and delivers what it is owed. Returns whether all went well.
+pub async fn tend(health: &Arc<Health>) -> bool {
+    tend_through(&reach(health), health).await
+}
+
+fn reach(health: &Arc<Health>) -> Server {
+    Server::new(health.update(|state| state.policy.endpoint.clone()), health.clone())
+}
+
+async fn tend_through(server: &Server, health: &Health) -> bool {
+    let down = !health.is_up();
+    let sound = (!(down || health.is_suspect()) || probe(server).await)
+        && flush(server, health).await
+        && settle(server, health).await;
+    if sound && down {
+        health.mark_up();
+    }
+    sound
+}
+
+/// Does real work, since a stalled server may still answer `version`. The item expires at once.
+async fn probe(server: &Server) -> bool {
+    let key = Key::new(PROBE_KEY);
+    let write = Request::store(Command::Set, key.clone(), Bytes::copy(b"1"), 0, -1);
+    // A full server that may not evict refuses the write and is still fit to be read.
+    let written = server.exchange(&write).await;
+    (!written.is_failed() || written.cause == crate::protocol::Cause::Server)
+        && !server.exchange(&Request::new(Command::Get, key)).await.is_failed()
+}
+
+async fn flush(server: &Server, health: &Health) -> bool {
+    // Taken first, so that a flush which becomes owed while this one runs is not lost.
+    let Some(at) = health.update(|state| state.flush_owed.take()) else { return true };
+    let delay = ceil_seconds(Duration::from_micros(at.micros_since(Time::now())));
+    let reply = server.exchange_flush(delay).await;
+    if reply.is_failed() {
+        health.owe_flush(at);
+        return false;
+    }
+    if !reply.is_ok() {
+        tracing::warn!(
+            server = health.address,
+            "flush_all was refused; stale values may be served"
+        );
+    }
+    let stand_ins = health.update(|state| std::mem::take(&mut state.unrecorded));
+    stand_ins.iter().filter_map(Weak::upgrade).for_each(|stand_in| stand_in.owe_flush(Time::now()));
+    true
+}
+
+/// One pass over the log. What is added meanwhile is owed, and so not served, until the next.
+async fn settle(server: &Server, health: &Health) -> bool {
+    health.update(|state| state.log.start_pass());
+    loop {
+        let batch = health.update(|state| state.next_batch(BATCH));
+        if batch.is_empty() {
+            if !health.is_up() && health.owed() > 0 {
+                health.work.notify_one();
+            }
+            return true;
+        }
+        let mailbox = Rc::new(Mailbox::default());
+        for (ticket, (key, _)) in (0..).zip(&batch) {
+            let delete = Request::new(Command::Delete, Key::new(key));
+            if let Some(reply) = server.send(&delete, &mailbox, ticket, Time::now()) {
+                mailbox.post(ticket, reply);
+            }
+        }
+        let mut sound = true;
+        for _ in 0..batch.len() {
+            let (ticket, reply) = mailbox.next().await;
+            let (key, version) = &batch[ticket as usize];
+            if reply.is_failed() {
+                sound = false;
+                continue;
+            }
+            // The stand-ins come to owe the key before this server may take a newer write.
+            Holder::release(health.update(|state| state.log.take_holders(key)));
+            health.update(|state| state.log.settle(key, *version));
+        }
+        health.settled.notify_waiters();
+        if !sound {
+            return false;
+        }
+    }
+}

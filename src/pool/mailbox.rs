@@ -1,0 +1,54 @@
+//! Where replies are left for the task that asked.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::task::{Poll, Waker};
+
+use crate::protocol::Reply;
+
+#[derive(Default)]
+pub struct Mailbox {
+    /// Each reply comes with the ticket that its request was sent under.
+    replies: RefCell<Vec<(u32, Reply)>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl Mailbox {
+    #[inline]
+    pub fn post(&self, ticket: u32, reply: Reply) {
+        self.replies.borrow_mut().push((ticket, reply));
+        self.wake();
+    }
+
+    #[inline]
+    pub fn wake(&self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    /// Asks to be woken by the next reply.
+    #[inline]
+    pub fn listen(&self, waker: &Waker) {
+        let known = self.waker.take().filter(|known| known.will_wake(waker));
+        self.waker.set(Some(known.unwrap_or_else(|| waker.clone())));
+    }
+
+    /// Exchanges the posted replies for an empty list, whose memory is reused.
+    #[inline]
+    pub fn swap(&self, empty: &mut Vec<(u32, Reply)>) {
+        std::mem::swap(&mut *self.replies.borrow_mut(), empty);
+    }
+
+    /// Waits for any one reply.
+    pub async fn next(&self) -> (u32, Reply) {
+        poll_fn(|cx| match self.replies.borrow_mut().pop() {
+            Some(reply) => Poll::Ready(reply),
+            None => {
+                self.listen(cx.waker());
+                Poll::Pending
+            }
+        })
+        .await
+    }
+}

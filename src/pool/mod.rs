@@ -1,0 +1,82 @@
+//! Pools of servers: where a key belongs, whether that server can be trusted with it, and the
+//! connections that reach it.
+//!
+//! [`Pool`], [`Health`] and [`Endpoint`] are shared by all threads. A [`Server`] is one thread's
+//! way to reach a member.
+
+mod connect;
+pub mod discovery;
+mod embedded;
+mod health;
+mod keeper;
+mod link;
+mod mailbox;
+mod missed;
+pub mod placement;
+mod server;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use connect::{Endpoint, Remote, Tls};
+pub use health::{Health, Policy, Rejoin};
+pub use keeper::{keep, tend};
+pub use mailbox::Mailbox;
+pub use missed::Holder;
+pub use server::{Server, Servers};
+
+use self::placement::Placement;
+use crate::clock::Time;
+use crate::store::Store;
+
+#[derive(Clone)]
+pub struct Member {
+    /// What placement knows it by, if not its address.
+    pub name: Option<String>,
+    pub weight: Option<f64>,
+    pub zone: Option<String>,
+    pub endpoint: Arc<Endpoint>,
+    pub health: Arc<Health>,
+}
+
+/// A pool's members and the placement of keys on them.
+pub struct Layout {
+    pub members: Vec<Member>,
+    /// `None` while discovery has found no member.
+    pub placement: Option<Placement>,
+    /// Equal for layouts that place every key alike.
+    pub fingerprint: String,
+}
+
+/// A layout that moved keys are still filled from.
+#[derive(Clone)]
+pub struct Former {
+    pub layout: Arc<Layout>,
+    pub until: Time,
+    /// Alive while some request may still write to the layout as the current one.
+    pub in_use: std::sync::Weak<()>,
+}
+
+pub struct Pool {
+    pub name: String,
+    pub layout: Arc<Layout>,
+    /// Newest first.
+    pub formers: Vec<Former>,
+    /// Held by every generation in which this layout is current.
+    pub in_use: Arc<()>,
+    pub replicas: usize,
+    pub min_writes: usize,
+    pub repair: bool,
+    pub warm_for: Duration,
+    /// The store of an embedded pool.
+    pub store: Option<Arc<Store>>,
+}
+
+impl Pool {
+    /// The members of its layout and of those that it is warmed from.
+    pub fn all_members(&self) -> impl Iterator<Item = &Member> {
+        let layouts =
+            [&self.layout].into_iter().chain(self.formers.iter().map(|former| &former.layout));
+        layouts.flat_map(|layout| &layout.members)
+    }
+}

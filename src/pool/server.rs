@@ -1,0 +1,160 @@
+//! One thread's way to reach one server, remote or embedded.
+
+use std::collections::HashMap;
+use std::io;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::health::Standing;
+use super::link::Link;
+use super::{Endpoint, Health, Mailbox, Member, embedded};
+use crate::clock::{self, Time};
+use crate::protocol::{Cause, Key, Reply, Request, exptime};
+
+pub struct Server {
+    pub health: Arc<Health>,
+    endpoint: Arc<Endpoint>,
+    /// Empty for an embedded store.
+    links: Box<[Link]>,
+}
+
+impl Server {
+    pub(super) fn new(endpoint: Arc<Endpoint>, health: Arc<Health>) -> Self {
+        let links = match &*endpoint {
+            Endpoint::Embedded { .. } => Box::default(),
+            Endpoint::Remote(remote) => {
+                (0..remote.connections).map(|_| Link::new(remote.clone(), health.clone())).collect()
+            }
+        };
+        Self { health, endpoint, links }
+    }
+
+    /// One key always takes one connection, which keeps commands on it in order.
+    #[inline]
+    fn link(&self, key: &Key) -> Option<&Link> {
+        match &*self.links {
+            [] => None,
+            [only] => Some(only),
+            links => links.get((key.hash() >> 24) as u16 as usize % links.len()),
+        }
+    }
+
+    /// Sends without regard to health. The reply is returned if it is there at once, and is
+    /// otherwise posted to the mailbox under the ticket.
+    #[inline]
+    pub fn send(
+        &self,
+        request: &Request,
+        mailbox: &Rc<Mailbox>,
+        ticket: u32,
+        now: Time,
+    ) -> Option<Reply> {
+        match self.link(&request.key) {
+            Some(link) => link.send(request, mailbox, ticket, now),
+            None => Some(self.on_store(|store| embedded::execute(store, request, now.seconds()))),
+        }
+    }
+
+    /// If the key's connection is full, returns true and wakes the mailbox when there is room.
+    #[inline]
+    pub fn pauses(&self, key: &Key, mailbox: &Rc<Mailbox>) -> bool {
+        self.link(key).is_some_and(|link| link.pauses(mailbox))
+    }
+
+    #[inline]
+    fn on_store(&self, run: impl FnOnce(&crate::store::Store) -> Reply) -> Reply {
+        match &*self.endpoint {
+            Endpoint::Embedded { store, unplugged } if !unplugged.load(Relaxed) => run(store),
+            _ => {
+                self.health.failed(&io::ErrorKind::ConnectionRefused.into());
+                Reply::failed(Cause::Down, false)
+            }
+        }
+    }
+
+    pub(super) async fn exchange(&self, request: &Request) -> Reply {
+        let mailbox = Rc::default();
+        match self.send(request, &mailbox, 0, Time::now()) {
+            Some(reply) => reply,
+            None => mailbox.next().await.1,
+        }
+    }
+
+    pub(super) async fn exchange_flush(&self, delay: i32) -> Reply {
+        let Some(link) = self.links.first() else {
+            return self.on_store(|store| embedded::flush(store, delay, Time::now().seconds()));
+        };
+        let mailbox = Rc::default();
+        match link.flush_all(delay, &mailbox) {
+            Some(refusal) => refusal,
+            None => mailbox.next().await.1,
+        }
+    }
+
+    /// Sends the request if the server may be trusted with its key.
+    pub async fn call(&self, request: &Request) -> Reply {
+        match self.health.standing(&request.key) {
+            Standing::Clear => {}
+            // The delete that is owed would leave nothing to read.
+            Standing::Owed if request.is_read() => return Reply::miss(),
+            Standing::Owed if self.settled(&request.key).await => {}
+            _ => return Reply::failed(Cause::Down, false),
+        }
+        self.exchange(request).await
+    }
+
+    /// Waits for the keeper to delete an owed key, which it alone does, so that it happens once.
+    async fn settled(&self, key: &Key) -> bool {
+        let patience = match &*self.endpoint {
+            Endpoint::Remote(remote) => remote.timeout,
+            Endpoint::Embedded { .. } => Duration::from_secs(1),
+        };
+        let wait = async {
+            loop {
+                let settled = self.health.settled.notified();
+                match self.health.standing(key) {
+                    Standing::Owed => self.health.update(|state| state.log.hurry(key)),
+                    standing => return standing == Standing::Clear,
+                }
+                self.health.work.notify_one();
+                settled.await;
+            }
+        };
+        tokio::time::timeout(patience, wait).await.unwrap_or(false)
+    }
+
+    /// `flush_all`. A server that misses it gets it before it serves again.
+    pub async fn flush(&self, delay: i32) -> Reply {
+        let seconds = exptime::remaining(delay, clock::unix_seconds).unwrap_or(0);
+        let at = Time::now() + Duration::from_secs(seconds.into());
+        let reply = match self.health.is_up() {
+            true => self.exchange_flush(delay).await,
+            false => Reply::failed(Cause::Down, false),
+        };
+        if reply.is_failed() {
+            self.health.owe_flush(at);
+        }
+        reply
+    }
+}
+
+/// A thread's servers, so that pools and generations with the same endpoint share connections.
+#[derive(Default)]
+pub struct Servers(HashMap<*const Endpoint, Weak<Server>>);
+
+impl Servers {
+    pub fn get(&mut self, member: &Member) -> Rc<Server> {
+        let known = self.0.entry(Arc::as_ptr(&member.endpoint)).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let server = Rc::new(Server::new(member.endpoint.clone(), member.health.clone()));
+            *known = Rc::downgrade(&server);
+            server
+        })
+    }
+
+    pub fn prune(&mut self) {
+        self.0.retain(|_, server| server.strong_count() > 0);
+    }
+}
