@@ -1,0 +1,136 @@
+//! Runs the route script and turns what it returns into a tree of Rust routes.
+//!
+//! Each worker runs it in a Lua state of its own. After that, Lua runs only inside
+//! `route.select` and `route.custom`.
+
+mod arguments;
+mod builder;
+pub mod cases;
+mod constructors;
+mod custom;
+mod globals;
+mod message;
+mod sandbox;
+mod select;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use sandbox::Limits;
+
+use self::builder::{Builder, LuaRoute};
+use self::sandbox::{Sandbox, describe};
+use crate::logging::limited;
+use crate::meter::Event;
+use crate::pool::Pool;
+use crate::protocol::Reply;
+use crate::route::fixed::Reject;
+use crate::route::near::Watch;
+use crate::route::pool::Site;
+use crate::route::switch::Switch;
+use crate::route::{Node, Outline, Traits};
+
+pub type ReadFile = Rc<dyn Fn(&Path) -> Result<Vec<u8>, String>>;
+
+/// Each listener's name, and the pool that it is tied to.
+pub type Listeners = Vec<(Arc<str>, Option<Arc<str>>)>;
+
+pub struct Script {
+    pub path: PathBuf,
+    pub read: ReadFile,
+    pub limits: Limits,
+}
+
+pub struct Routes {
+    pub root: Rc<Node>,
+    /// The traits of all routes together, for those that only a function leads to.
+    pub all: Traits,
+    builder: Rc<Builder>,
+    _sandbox: Option<Sandbox>,
+}
+
+impl Routes {
+    pub fn pool(&self, name: &str) -> Option<&Rc<Node>> {
+        self.builder.pools.iter().find(|pool| pool.name == name).map(|pool| &pool.node)
+    }
+
+    pub fn outline(&self) -> Option<Outline> {
+        self.builder.outline(&self.root)
+    }
+}
+
+pub fn compile(
+    script: Option<Script>,
+    pools: &[Pool],
+    listeners: Listeners,
+    site: &mut Site<'_>,
+) -> Result<Routes, String> {
+    let builder = Rc::new(Builder::new(pools, listeners, site));
+    let (mut root, sandbox) = match (&script, builder.pools.as_slice()) {
+        (Some(script), _) => {
+            let sandbox = script.sandbox().map_err(|error| describe(&error))?;
+            (script.run(&sandbox, &builder)?, Some(sandbox))
+        }
+        (None, [only]) => (only.node.clone(), None),
+        (None, _) => (builder.add(Reject("no route".into()))?, None),
+    };
+    let is_tied =
+        |name: &str| builder.listeners.iter().any(|(_, pool)| pool.as_deref() == Some(name));
+    let tied = builder.pools.iter().filter(|pool| is_tied(&pool.name));
+    let tied = Vec::from_iter(tied.map(|pool| (pool.name.clone(), pool.node.clone())));
+    if !tied.is_empty() {
+        root = builder.add(Switch::by_pool(tied, root))?;
+    }
+    let copies = builder.near_copies.take();
+    if root.traits.forks && !copies.is_empty() {
+        root = builder.add(Watch { child: root, copies })?;
+    }
+    Ok(Routes { root, all: builder.finish(), builder, _sandbox: sandbox })
+}
+
+impl Script {
+    /// A fresh state whose `require` finds modules in the script's folder.
+    fn sandbox(&self) -> mlua::Result<Sandbox> {
+        let (folder, read) = (self.path.with_file_name(""), self.read.clone());
+        Sandbox::new(self.limits, move |name| {
+            let is_word = |part: &str| {
+                !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
+            };
+            if !name.split(['.', '/']).all(is_word) {
+                return Err(format!("{name:?} is not a module name; write it like \"lib.zones\""));
+            }
+            let path = folder.join(name.replace('.', "/") + ".lua");
+            Ok((path.display().to_string(), read(&path)?))
+        })
+    }
+
+    fn load(&self, sandbox: &Sandbox) -> Result<mlua::Value, String> {
+        let source = (self.read)(&self.path)?;
+        sandbox.load(&self.path.display().to_string(), &source).map_err(|error| describe(&error))
+    }
+
+    fn run(&self, sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<Rc<Node>, String> {
+        globals::install(sandbox, builder).map_err(|error| describe(&error))?;
+        let returned = self.load(sandbox)?;
+        LuaRoute::node(&returned).ok_or_else(|| {
+            let last_line = (self.read)(&self.path).map_or(1, |source| source.trim_ascii_end().split(|&it| it == b'\n').count());
+            let (file, kind) = (self.path.display(), returned.type_name());
+            format!("{file}:{last_line}: the script returned {kind}; end it with `return` and a route, such as `pools.main`")
+        })
+    }
+}
+
+/// Fails one request on behalf of a function. The client learns nothing of the script.
+fn failed(cause: &str) -> Reply {
+    Event::LuaError.count();
+    limited!(error, cause, "a Lua function failed");
+    Reply::refused("the route script failed", true)
+}
+
+/// Where a function is defined, as `file:line`.
+fn place(function: &mlua::Function) -> String {
+    let info = function.info();
+    let file = info.source.unwrap_or_default();
+    format!("{}:{}", file.trim_start_matches(['@', '=']), info.line_defined.unwrap_or(0))
+}

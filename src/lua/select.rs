@@ -1,0 +1,132 @@
+//! `route.select`: a Lua function picks the route, for every command.
+//!
+//! The call is made as cheap as it can be: the key is its one argument, the request table is
+//! reused, other fields are fetched only if read, and the route comes back as a number.
+
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+
+use mlua::{BorrowedBytes, Function, IntoLua, Lua, Table, Value};
+
+use super::builder::{Builder, LuaRoute};
+use super::sandbox::{Budget, describe};
+use super::{failed, globals, message, place};
+use crate::protocol::{Command, Request};
+use crate::route::{Answer, Context, Explanation, Node, Origin, Plan, Route, Traits, Walk};
+
+const CALLER: &str = "
+local pick, numbers, field = ...
+local req = setmetatable({}, { __index = function(_, name) return field(name) end })
+return function(key)
+  req.key = key
+  local route = pick(req)
+  return numbers[route] or { route }
+end";
+
+type Current = RefCell<Option<(Request, Rc<Origin>)>>;
+
+pub struct Select {
+    caller: Function,
+    place: String,
+    current: Rc<Current>,
+    builder: Weak<Builder>,
+    budget: Budget,
+}
+
+struct KeyArgument<'a>(&'a [u8]);
+
+impl IntoLua for KeyArgument<'_> {
+    #[inline]
+    fn into_lua(self, lua: &Lua) -> mlua::Result<Value> {
+        lua.create_string(self.0).map(Value::String)
+    }
+}
+
+impl Select {
+    pub fn new(
+        lua: &Lua,
+        pick: Function,
+        builder: &Rc<Builder>,
+        budget: Budget,
+    ) -> mlua::Result<Self> {
+        let current = Rc::<Current>::default();
+        let seen = current.clone();
+        let field = lua.create_function(move |lua, name: BorrowedBytes| match &*seen.borrow() {
+            Some((request, origin)) => message::request_field(lua, request, origin, &name),
+            None => Err(mlua::Error::runtime("this request has ended")),
+        })?;
+        let numbers: Table = lua.named_registry_value(globals::NUMBERS)?;
+        let caller = lua.load(CALLER).set_name("=route.select").call((&pick, numbers, field))?;
+        Ok(Self { caller, place: place(&pick), current, builder: Rc::downgrade(builder), budget })
+    }
+
+    #[inline]
+    fn pick(&self, request: &Request, origin: &Rc<Origin>) -> Result<Rc<Node>, String> {
+        self.current.replace(Some((request.clone(), origin.clone())));
+        let picked = self.budget.run(|| self.caller.call::<Value>(KeyArgument(&request.key)));
+        self.current.take();
+        let returned = match picked.map_err(|error| describe(&error))? {
+            Value::Integer(number) => {
+                let node = self.builder.upgrade().and_then(|builder| builder.node(number as usize));
+                return node.ok_or_else(|| "the route is gone".into());
+            }
+            boxed => boxed
+                .as_table()
+                .and_then(|table| table.raw_get::<Value>(1).ok())
+                .unwrap_or_default(),
+        };
+        LuaRoute::node(&returned).ok_or_else(|| {
+            format!("{}: the function returned {}, not a route", self.place, returned.type_name())
+        })
+    }
+}
+
+impl Route for Select {
+    fn describe(&self) -> String {
+        format!("select {}", self.place)
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        Vec::new()
+    }
+
+    fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        match self.pick(request, walk.origin) {
+            Ok(route) => route.plan(request, walk),
+            Err(cause) => {
+                walk.reply = Some(failed(&cause));
+                Plan::Answered
+            }
+        }
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        Box::pin(async {
+            let origin = &context.journey.origin;
+            let route = match self.pick(request, origin) {
+                Ok(route) => route,
+                Err(cause) => return failed(&cause),
+            };
+            // An invalidation must also reach wherever a read would go.
+            if context.invalidation.is_some()
+                && let Ok(for_reads) =
+                    self.pick(&Request::new(Command::Get, request.key.clone()), origin)
+                && !Rc::ptr_eq(&for_reads, &route)
+            {
+                for_reads.call(request, context).await;
+            }
+            route.call(request, context).await
+        })
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        match self.pick(request, &explanation.origin) {
+            Ok(route) => route.explain(request, explanation),
+            Err(cause) => explanation.remark(&format!("fails: {cause}")),
+        }
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        (traits.scripted, traits.forks) = (true, true);
+    }
+}

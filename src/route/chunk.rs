@@ -1,0 +1,257 @@
+//! `route.chunk`: a big value is stored as pieces, and a manifest under the client's key.
+//!
+//! - Pieces have random, never reused names and are written before their manifest, so a reader
+//!   gets one whole version or a miss.
+//! - Flags, expiry and token are the manifest's, so `add`, `replace` and `cas` are decided on it.
+//! - `touch` and `delete` reach the pieces too. `append` and `prepend` work on small values only.
+
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Answer, Context, Node, Route, Traits, unlabelled};
+use crate::buffer::{self, Buf, Bytes};
+use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Verb};
+
+/// A stored format, with the layout in [`Manifest::encode`] and the names of the pieces.
+const MAGIC: &[u8; 16] = b"\0\xffshuntly:c1\xff\0\r\n";
+/// How much is on its way to or from the servers at once.
+const WINDOW_BYTES: usize = 4 << 20;
+pub const MIN_SIZE: usize = 1024;
+pub const MAX_MAX: usize = 512 << 20;
+const CANNOT_JOIN: &str = "CLIENT_ERROR cannot append or prepend to a chunked value";
+
+pub struct Chunk {
+    pub child: Rc<Node>,
+    pub size: usize,
+    pub max: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Manifest {
+    id: u128,
+    len: u32,
+    size: u32,
+    checksum: u64,
+}
+
+impl Manifest {
+    fn encode(&self) -> Bytes {
+        let (len, size) = (self.len.to_be_bytes(), self.size.to_be_bytes());
+        Bytes::concat(&[MAGIC, &self.id.to_be_bytes(), &len, &size, &self.checksum.to_be_bytes()])
+    }
+
+    fn of(reply: &Reply) -> Option<Self> {
+        let (id, rest) =
+            reply.data().strip_prefix(MAGIC).filter(|_| reply.is_ok())?.split_first_chunk()?;
+        let (len, rest) = rest.split_first_chunk()?;
+        let (size, checksum) = rest.split_first_chunk()?;
+        let (len, size) = (u32::from_be_bytes(*len), u32::from_be_bytes(*size));
+        let checksum = u64::from_be_bytes(checksum.try_into().ok()?);
+        let sane = size as usize >= MIN_SIZE && len as usize <= MAX_MAX;
+        sane.then_some(Self { id: u128::from_be_bytes(*id), len, size, checksum })
+    }
+
+    /// Each piece's key and its place in the value, in groups to be sent together.
+    fn windows(self) -> impl Iterator<Item = Vec<(Key, std::ops::Range<usize>)>> {
+        let (len, size) = (self.len as usize, self.size as usize);
+        let mut pieces = (0..len.div_ceil(size)).map(move |index| {
+            let key = Key::new(format!("shuntly:c1:{:032x}:{index}", self.id).as_bytes());
+            (key, index * size..len.min((index + 1) * size))
+        });
+        let window = (WINDOW_BYTES / size).clamp(1, 64);
+        std::iter::from_fn(move || {
+            Some(Vec::from_iter(pieces.by_ref().take(window))).filter(|it| !it.is_empty())
+        })
+    }
+}
+
+impl Chunk {
+    async fn head(&self, key: &Key, context: &Context) -> Reply {
+        self.child.call(&Request::new(Command::Gets, key.clone()), context).await
+    }
+
+    /// Sends one command per piece. Returns the first reply that is not a success.
+    async fn for_pieces(
+        &self,
+        manifest: Manifest,
+        context: &Context,
+        command: impl Fn(Key, std::ops::Range<usize>) -> Request,
+        mut each: impl FnMut(&Reply),
+    ) -> Result<(), Reply> {
+        for window in manifest.windows() {
+            // Each window is a journey of its own, as small pieces outnumber what one may call.
+            let context = &context.detached();
+            let requests =
+                Vec::from_iter(window.into_iter().map(|(key, range)| command(key, range)));
+            for (request, reply) in requests
+                .iter()
+                .zip(join_all(requests.iter().map(|it| self.child.call(it, context))).await)
+            {
+                if !reply.is_ok() && request.command != Command::Delete {
+                    return Err(reply);
+                }
+                each(&reply);
+            }
+        }
+        Ok(())
+    }
+
+    async fn discard(&self, manifest: Option<Manifest>, context: &Context) {
+        if let Some(manifest) = manifest {
+            let delete = |key, _| Request::new(Command::Delete, key);
+            let _ = self.for_pieces(manifest, context, delete, |_| ()).await;
+        }
+    }
+
+    async fn assemble(&self, manifest: Manifest, context: &Context) -> Result<Bytes, Reply> {
+        let len = manifest.len as usize;
+        if len > self.max {
+            return Err(Reply::error(TOO_LARGE));
+        } else if !buffer::has_room(len) {
+            return Err(Reply::failed(Cause::Memory, false));
+        }
+        let mut value = Buf::with_capacity(len);
+        let append =
+            |piece: &Reply| value.put(&piece.data()[..piece.data().len().min(len - value.len())]);
+        self.for_pieces(manifest, context, |key, _| Request::new(Command::Get, key), append)
+            .await?;
+        if xxh3_64(&value) == manifest.checksum { Ok(value.freeze()) } else { Err(Reply::miss()) }
+    }
+
+    /// Reads and touches.
+    async fn read(&self, request: &Request, context: &Context) -> Reply {
+        let is_meta = request.meta.verb.is_some();
+        let wants_value =
+            if is_meta { request.meta.has(b'v') } else { request.command.retrieves() };
+        let for_head = match request.command {
+            _ if is_meta => request.clone().asking(b"v"),
+            Command::Touch => Request { command: Command::Gat, ..request.clone() },
+            _ => request.clone(),
+        };
+        let mut lost = None;
+        for _ in 0..3 {
+            let head = self.child.call(&for_head, context).await;
+            let Some(manifest) = Manifest::of(&head) else { return head };
+            if lost.replace(manifest) == Some(manifest) {
+                self.forget(&request.key, manifest, context).await;
+                break;
+            }
+            let mut whole = match wants_value {
+                true => self.assemble(manifest, context).await.map(Some),
+                false => Ok(None),
+            };
+            if whole.is_ok() && request.command.touches() {
+                let touch =
+                    |key, _| Request { ttl: request.ttl, ..Request::new(Command::Touch, key) };
+                whole = self.for_pieces(manifest, context, touch, |_| ()).await.and(whole);
+            }
+            match whole {
+                Ok(value) => return Reply { value, size: Some(manifest.len), ..head },
+                // A writer may have replaced it meanwhile, so look again.
+                Err(reply) if reply.is_miss() && request.is_repeatable() => {}
+                Err(reply) => return reply,
+            }
+        }
+        Reply::miss()
+    }
+
+    /// Removes a manifest that has lost a piece, or `add` would fail on a key that reads as absent.
+    async fn forget(&self, key: &Key, manifest: Manifest, context: &Context) {
+        let head = self.head(key, context).await;
+        if Manifest::of(&head) == Some(manifest) {
+            let delete = Request { cas: head.cas, ..Request::new(Command::Delete, key.clone()) };
+            self.child.call(&delete.asking(b"C"), &context.aside()).await;
+            self.discard(Some(manifest), context).await;
+        }
+    }
+
+    async fn store(&self, request: &Request, context: &Context) -> Reply {
+        let value = &request.value;
+        let (id, len, size) = (fastrand::u128(..), value.len() as u32, self.size as u32);
+        let manifest = Manifest { id, len, size, checksum: xxh3_64(value) };
+        let piece =
+            |key, range| Request::store(Command::Set, key, value.slice(range), 0, request.ttl);
+        let pieces = match value.len() > self.max {
+            true => Err(Reply::error(TOO_LARGE)),
+            false => self.for_pieces(manifest, context, piece, |_| ()).await,
+        };
+        if let Err(failure) = pieces {
+            if request.command == Command::Set {
+                self.child.call(&Request::new(Command::Delete, request.key.clone()), context).await;
+            }
+            self.discard(Some(manifest).filter(|_| value.len() <= self.max), context).await;
+            return Reply { sent: false, ..failure };
+        }
+        let replaced = Manifest::of(&self.head(&request.key, context).await);
+        let reply = self
+            .child
+            .call(&Request { value: manifest.encode(), ..request.clone() }, context)
+            .await;
+        if !reply.is_failed() {
+            self.discard(if reply.is_ok() { replaced } else { Some(manifest) }, context).await;
+        }
+        reply
+    }
+
+    /// Appends or prepends under the token of a value that was seen not to be a manifest.
+    async fn join(&self, request: &Request, context: &Context) -> Reply {
+        for _ in 0..64 {
+            let head = self.head(&request.key, context).await;
+            if Manifest::of(&head).is_some() || self.must_chunk(&request.value) {
+                return Reply::error(CANNOT_JOIN);
+            } else if head.is_miss() && !request.meta.has(b'N') {
+                return Reply::new(Status::NotStored);
+            } else if head.is_failed() {
+                return Reply { sent: false, ..head };
+            } else if request.cas != 0 || !head.is_ok() {
+                return self.child.call(request, context).await;
+            }
+            let guarded = Request { cas: head.cas, ..request.clone() }.asking(b"C");
+            match self.child.call(&guarded, context).await {
+                reply if reply.status == Status::Exists => {}
+                reply => return reply,
+            }
+        }
+        Reply::refused("the value kept changing", false)
+    }
+
+    async fn delete(&self, request: &Request, context: &Context) -> Reply {
+        let removed = Manifest::of(&self.head(&request.key, context).await);
+        let reply = self.child.call(request, context).await;
+        self.discard(removed.filter(|_| reply.is_ok()), context).await;
+        reply
+    }
+
+    /// A small value that looks like a manifest is chunked too, so that none is ever mistaken.
+    fn must_chunk(&self, value: &[u8]) -> bool {
+        value.len() > self.size || value.starts_with(MAGIC)
+    }
+}
+
+impl Route for Chunk {
+    fn describe(&self) -> String {
+        format!("chunk size={} max={}", self.size, self.max)
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        unlabelled([&self.child])
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        let passes = context.invalidation.is_some() || request.meta.verb == Some(Verb::Debug);
+        match request.command {
+            _ if passes => Box::pin(self.child.call(request, context)),
+            Command::Append | Command::Prepend => Box::pin(self.join(request, context)),
+            Command::Delete if !request.meta.has(b'I') => Box::pin(self.delete(request, context)),
+            it if it.retrieves() || it.touches() => Box::pin(self.read(request, context)),
+            _ if self.must_chunk(&request.value) => Box::pin(self.store(request, context)),
+            _ => Box::pin(self.child.call(request, context)),
+        }
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        traits.max_value = self.max;
+    }
+}

@@ -1,0 +1,104 @@
+//! `route.failover`: the first child that can answer.
+//!
+//! - Reads, `set`, `touch` and `delete` go on to the next child after any failure.
+//! - A conditional command goes on only if it cannot have reached a server.
+//! - A write that a stand-in took is owed by the children passed over. When their servers are
+//!   back, the stand-in gives its copy up.
+//! - With `on_miss`, reads go on after a miss too, so writes invalidate the later children.
+
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+
+use super::{Answer, Context, Node, Plan, Route, Walk, broadcast, unlabelled};
+use crate::meter::Event;
+use crate::protocol::{Command, Reply, Request};
+
+pub struct Failover {
+    children: Vec<Rc<Node>>,
+    on_miss: bool,
+    /// Also where a key can move between servers, so that no one log could track its stand-ins.
+    invalidates_later: bool,
+}
+
+impl Failover {
+    pub fn new(children: Vec<Rc<Node>>, on_miss: bool) -> Self {
+        let moves = |child: &Rc<Node>| child.traits.drops_namespaces || child.traits.scripted;
+        Self { invalidates_later: on_miss || children.iter().any(moves), children, on_miss }
+    }
+
+    async fn write(&self, request: &Request, context: &Context) -> Reply {
+        let context = &context.tracing();
+        let (index, mut reply) = first_answer(&self.children, request, context).await;
+        if !request.outdates(&reply) {
+            return reply;
+        }
+        for child in &self.children[..index] {
+            context.pass_over(child, &request.key, true).await;
+        }
+        if self.invalidates_later {
+            let later = self.children[index + 1..].iter();
+            let removals =
+                join_all(later.map(|child| context.invalidate(child, &request.key))).await;
+            if self.on_miss && request.command == Command::Delete && reply.is_miss() {
+                reply = removals.into_iter().find(Reply::is_ok).unwrap_or(reply);
+            }
+        }
+        reply
+    }
+}
+
+/// Tries the routes in turn for as long as that is safe. Returns the last one's index and reply.
+pub(super) async fn first_answer(
+    routes: impl IntoIterator<Item = &Rc<Node>>,
+    request: &Request,
+    context: &Context,
+) -> (usize, Reply) {
+    let mut last = (0, Reply::miss());
+    for (index, route) in routes.into_iter().enumerate() {
+        if index > 0 {
+            Event::Failover.count();
+        }
+        let sent = last.1.sent;
+        last = (index, route.call(request, context).await);
+        if !last.1.is_failed() || (last.1.sent && !request.is_repeatable()) {
+            break;
+        }
+        last.1.sent |= sent;
+    }
+    last
+}
+
+impl Route for Failover {
+    fn describe(&self) -> String {
+        if self.on_miss { "failover on_miss" } else { "failover" }.into()
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        unlabelled(&self.children)
+    }
+
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        match self.invalidates_later && !request.is_read() {
+            true => Plan::Call(this.clone()),
+            false => self.children[0].plan(request, walk).under(this, self.on_miss),
+        }
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        if context.invalidation.is_some() {
+            return Box::pin(broadcast(self.branches(), request, context));
+        } else if !request.is_read() {
+            return Box::pin(self.write(request, context));
+        }
+        Box::pin(async move {
+            let (mut index, mut reply) = first_answer(&self.children, request, context).await;
+            while self.on_miss && reply.is_miss() && index + 1 < self.children.len() {
+                index += 1;
+                let further = self.children[index].call(request, context).await;
+                reply = if further.is_failed() { reply } else { further };
+            }
+            reply
+        })
+    }
+}

@@ -1,0 +1,68 @@
+//! `route.limit`: a token bucket for the whole process. Each key of each command takes a token.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::{Answer, Context, Node, Route, unlabelled};
+use crate::clock::Time;
+use crate::meter::Event;
+use crate::protocol::{Reply, Request};
+
+/// Tokens, and when they were counted.
+type Bucket = Mutex<(f64, Time)>;
+
+/// By the node's identity, which is the same on every worker and across reloads.
+static BUCKETS: Mutex<BTreeMap<String, Weak<Bucket>>> = Mutex::new(BTreeMap::new());
+
+pub struct Limit {
+    child: Rc<Node>,
+    per_second: f64,
+    burst: f64,
+    bucket: Arc<Bucket>,
+}
+
+impl Limit {
+    /// `ordinal` tells it from the script's other limits.
+    pub fn new(child: Rc<Node>, per_second: f64, burst: f64, ordinal: usize) -> Self {
+        let mut buckets = BUCKETS.lock();
+        buckets.retain(|_, bucket| bucket.strong_count() > 0);
+        let known = buckets.entry(format!("{ordinal} {per_second} {burst}")).or_default();
+        let bucket = known.upgrade().unwrap_or_else(|| Arc::new(Mutex::new((burst, Time::now()))));
+        *known = Arc::downgrade(&bucket);
+        Self { child, per_second, burst, bucket }
+    }
+
+    fn admits(&self) -> bool {
+        let (tokens, counted) = &mut *self.bucket.lock();
+        let now = Time::now();
+        let earned =
+            now.micros_since(std::mem::replace(counted, now)) as f64 / 1e6 * self.per_second;
+        *tokens = self.burst.min(*tokens + earned);
+        let admitted = *tokens >= 1.0;
+        *tokens -= f64::from(admitted);
+        admitted
+    }
+}
+
+impl Route for Limit {
+    fn describe(&self) -> String {
+        format!("limit per_second={} burst={}", self.per_second, self.burst)
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        unlabelled([&self.child])
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        Box::pin(async {
+            if context.invalidation.is_some() || self.admits() {
+                return self.child.call(request, context).await;
+            }
+            Event::Limited.count();
+            Reply::refused("rate limit exceeded", false)
+        })
+    }
+}

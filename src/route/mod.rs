@@ -1,0 +1,196 @@
+//! The route tree: one behaviour per file, each a node over child nodes.
+//!
+//! A request goes one of two ways. [`Node::plan`] walks down without sending or allocating, and
+//! on the plain path ends at one healthy server. Anything more, and any failure of a plain
+//! request, takes [`Node::call`], where each route is an ordinary async function.
+
+pub mod chunk;
+mod context;
+pub mod digest;
+mod explain;
+pub mod failover;
+pub mod fixed;
+mod flight;
+pub mod hash;
+mod leaf;
+pub mod lease;
+pub mod limit;
+pub mod namespace;
+pub mod near;
+mod overlap;
+pub mod pool;
+pub mod prefix;
+pub mod replicate;
+pub mod rewrite;
+pub mod shadow;
+pub mod switch;
+pub mod ttl;
+pub mod warm;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use context::{Context, Origin};
+pub use explain::{Explanation, Outline};
+use futures_util::future::LocalBoxFuture;
+pub use leaf::Leaf;
+pub use overlap::flushing;
+
+use crate::clock::Time;
+use crate::meter::{Counter, Meter};
+use crate::protocol::{Reply, Request};
+
+/// The most routes that one request may pass through, which ends a loop of functions.
+pub const MAX_DEPTH: usize = 64;
+
+pub type Answer<'a> = LocalBoxFuture<'a, Reply>;
+
+pub trait Route {
+    /// The constructor's name and the options that tell it from another.
+    fn describe(&self) -> String;
+
+    /// Each child, with the label of the branch that leads to it.
+    fn branches(&self) -> Vec<(String, &Rc<Node>)>;
+
+    /// The plain path through this route, if it has one for the request. `this` is its node.
+    fn plan(&self, this: &Rc<Node>, _request: &Request, _walk: &mut Walk<'_>) -> Plan {
+        Plan::Call(this.clone())
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a>;
+
+    /// Records where the request would go, in the order that it would be tried.
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        self.branches().iter().for_each(|(_, child)| child.explain(request, explanation));
+    }
+
+    /// What this route adds to the traits of its children.
+    fn traits(&self, _inherited: &mut Traits) {}
+}
+
+/// What holds for a node and everything below it.
+#[derive(Clone, Default)]
+pub struct Traits {
+    /// Where its first choice of server is.
+    pub zone: Option<Rc<str>>,
+    pub takes_long_keys: bool,
+    pub max_value: usize,
+    pub drops_namespaces: bool,
+    /// A function decides, so anything may be below.
+    pub scripted: bool,
+    /// Commands on one key may take different branches.
+    pub forks: bool,
+    /// It has more than one server to try. This one is not inherited.
+    pub retries: bool,
+}
+
+impl Traits {
+    pub fn absorb(&mut self, other: &Self) {
+        self.max_value = self.max_value.max(other.max_value);
+        self.takes_long_keys |= other.takes_long_keys;
+        self.drops_namespaces |= other.drops_namespaces;
+        self.scripted |= other.scripted;
+        self.forks |= other.forks;
+    }
+}
+
+pub struct Node {
+    pub route: Box<dyn Route>,
+    pub traits: Traits,
+    pub requests: Arc<Counter>,
+}
+
+pub enum Plan {
+    /// Send it to this server. If that does not settle it, call `fallback` with the reply.
+    Send {
+        leaf: Rc<Leaf>,
+        fallback: Rc<Node>,
+        on_miss: bool,
+    },
+    /// The reply is in the walk.
+    Answered,
+    Call(Rc<Node>),
+}
+
+/// What a plan is made for, and what it gathers on the way.
+pub struct Walk<'a> {
+    pub origin: &'a Rc<Origin>,
+    pub now: Time,
+    pub meter: Option<Rc<Arc<Meter>>>,
+    /// A near copy, kept here so that `Plan` stays small and a hit allocates nothing.
+    pub reply: Option<Reply>,
+    depth: usize,
+}
+
+impl<'a> Walk<'a> {
+    #[inline]
+    pub fn new(origin: &'a Rc<Origin>, now: Time) -> Self {
+        Self { origin, now, meter: None, reply: None, depth: 0 }
+    }
+}
+
+impl Plan {
+    /// Makes `guard` the route that is called if the plain path is closed or fails.
+    #[inline]
+    fn under(self, guard: &Rc<Node>, also_on_miss: bool) -> Self {
+        match self {
+            Self::Send { leaf, on_miss, .. } => {
+                Self::Send { leaf, fallback: guard.clone(), on_miss: on_miss || also_on_miss }
+            }
+            Self::Answered => Self::Answered,
+            Self::Call(_) => Self::Call(guard.clone()),
+        }
+    }
+}
+
+impl Node {
+    pub fn new(route: impl Route + 'static, requests: Arc<Counter>) -> Rc<Self> {
+        let branches = route.branches();
+        let zone = branches.first().and_then(|(_, child)| child.traits.zone.clone());
+        let mut traits = Traits { zone, retries: !branches.is_empty(), ..Traits::default() };
+        branches.iter().for_each(|(_, child)| traits.absorb(&child.traits));
+        route.traits(&mut traits);
+        Rc::new(Self { route: Box::new(route), traits, requests })
+    }
+
+    #[inline]
+    pub fn plan(self: &Rc<Self>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        walk.depth += 1;
+        if walk.depth > MAX_DEPTH {
+            return Plan::Call(self.clone());
+        }
+        let plan = self.route.plan(self, request, walk);
+        if !matches!(&plan, Plan::Call(node) if Rc::ptr_eq(node, self)) {
+            self.requests.add(1);
+        }
+        plan
+    }
+
+    pub async fn call(&self, request: &Request, context: &Context) -> Reply {
+        let Some(context) = context.descend() else {
+            return Reply::refused("the request went through too many routes", true);
+        };
+        self.requests.add(1);
+        self.route.call(request, &context).await
+    }
+}
+
+/// The branches of a route whose children have no labels.
+fn unlabelled<'a>(children: impl IntoIterator<Item = &'a Rc<Node>>) -> Vec<(String, &'a Rc<Node>)> {
+    children.into_iter().map(|child| (String::new(), child)).collect()
+}
+
+/// Sends the request down every branch and returns the reply that says most.
+async fn broadcast(
+    branches: Vec<(String, &Rc<Node>)>,
+    request: &Request,
+    context: &Context,
+) -> Reply {
+    let mut children: Vec<_> = branches.into_iter().map(|(_, child)| child).collect();
+    children.sort_by_key(|child| Rc::as_ptr(child));
+    children.dedup_by_key(|child| Rc::as_ptr(child));
+    let calls = children.iter().map(|child| child.call(request, context));
+    let replies = futures_util::future::join_all(calls).await;
+    let most = replies.into_iter().max_by_key(|reply| (reply.is_failed(), reply.is_ok()));
+    most.unwrap_or_else(Reply::miss)
+}

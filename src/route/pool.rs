@@ -1,0 +1,188 @@
+//! `pools.NAME`: placement picks the key's server, or its `replicas` copies.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::replicate::Rules;
+use super::warm::Warm;
+use super::{Answer, Context, Explanation, Leaf, Node, Plan, Route, Traits, Walk, unlabelled};
+use crate::meter::{Counter, POOLS};
+use crate::pool::{Holder, Layout, Pool, Server, Servers};
+use crate::protocol::{Key, Reply, Request};
+
+/// What the pools of one tree share while it is built.
+pub struct Site<'a> {
+    pub servers: &'a mut Servers,
+    pub zone: Option<Rc<str>>,
+    /// Set by any route that can serve one key from several servers.
+    pub marks_tokens: Rc<Cell<bool>>,
+    /// The servers of every pool, for `flush_all`.
+    pub reached: Vec<Rc<Server>>,
+}
+
+struct Placed {
+    name: Rc<str>,
+    layout: Arc<Layout>,
+    leaves: Vec<Rc<Leaf>>,
+    nodes: Vec<Rc<Node>>,
+    /// `None` for one copy of each key.
+    replication: Option<Rules>,
+}
+
+/// A pool whose members have changed. Only the keys that moved pay for warming.
+struct Resized {
+    layouts: Vec<Arc<Layout>>,
+    warm: Rc<Node>,
+    current: Rc<Node>,
+}
+
+pub fn build(pool: &Pool, site: &mut Site<'_>, requests: Arc<Counter>) -> Rc<Node> {
+    let mut placed = |layout, requests| Node::new(Placed::new(pool, layout, site), requests);
+    let mut formers = pool.formers.iter().rev();
+    let Some(oldest) = formers.next() else { return placed(&pool.layout, requests) };
+    let mut warm = (placed(&oldest.layout, Arc::default()), oldest.in_use.clone());
+    for former in formers {
+        let new = placed(&former.layout, Arc::default());
+        let chained = Warm { new, old: warm.0, old_in_use: warm.1 };
+        warm = (Node::new(chained, Arc::default()), former.in_use.clone());
+    }
+    let current = placed(&pool.layout, Arc::default());
+    let warm =
+        Node::new(Warm { new: current.clone(), old: warm.0, old_in_use: warm.1 }, Arc::default());
+    let layouts = pool.formers.iter().map(|former| &former.layout).chain([&pool.layout]);
+    Node::new(Resized { layouts: layouts.cloned().collect(), warm, current }, requests)
+}
+
+impl Placed {
+    fn new(pool: &Pool, layout: &Arc<Layout>, site: &mut Site<'_>) -> Self {
+        let name: Rc<str> = pool.name.as_str().into();
+        if pool.replicas > 1 || !pool.warm_for.is_zero() {
+            site.marks_tokens.set(true);
+        }
+        let meter = POOLS.get(&name);
+        let leaves = Vec::from_iter(layout.members.iter().map(|member| {
+            Rc::new(Leaf {
+                server: site.servers.get(member),
+                pool: name.clone(),
+                zone: member.zone.as_deref().map(Rc::from),
+                meter: meter.clone(),
+                marks_tokens: site.marks_tokens.clone(),
+                mark: Leaf::mark_for(&member.health.address),
+            })
+        }));
+        site.reached.extend(leaves.iter().map(|leaf| leaf.server.clone()));
+        let rules =
+            Rules { min_writes: pool.min_writes, repair: pool.repair, zone: site.zone.clone() };
+        Self {
+            name,
+            layout: layout.clone(),
+            nodes: leaves.iter().map(|leaf| Node::new(leaf.clone(), Arc::default())).collect(),
+            leaves,
+            replication: (pool.replicas > 1).then_some(rules),
+        }
+    }
+
+    fn copies(&self, key: &Key) -> Vec<&Rc<Node>> {
+        ranked(&self.layout, key).into_iter().map(|index| &self.nodes[index]).collect()
+    }
+
+    async fn serve(&self, request: &Request, context: &Context) -> Reply {
+        match (self.copies(&request.key).as_slice(), &self.replication) {
+            ([], _) => {
+                // No log can say when a stand-in's copy becomes stale, so it goes now.
+                let invalidation = context.invalidation.iter().filter(|it| it.passed_over);
+                Holder::release(invalidation.flat_map(|it| it.written.clone()));
+                Reply::refused("the pool has no servers yet", false)
+            }
+            (copies, Some(rules)) => rules.call(copies, request, context).await,
+            ([only, ..], None) => only.call(request, context).await,
+        }
+    }
+}
+
+fn ranked(layout: &Layout, key: &Key) -> Vec<usize> {
+    let ranked = layout.placement.as_ref().map(|placement| placement.ranked(key, key.hash()));
+    ranked.iter().flat_map(|ranked| ranked.iter().map(|&index| index.into())).collect()
+}
+
+impl Route for Placed {
+    fn describe(&self) -> String {
+        format!("pool {}", self.name)
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        unlabelled(&self.nodes)
+    }
+
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        let key = &request.key;
+        match (&self.layout.placement, &self.replication) {
+            (None, _) => Plan::Call(this.clone()),
+            (Some(placement), None) => {
+                let index = placement.first(key, key.hash());
+                self.leaves[index].plan(&self.nodes[index], request, walk)
+            }
+            (Some(placement), Some(rules)) => {
+                let ranked = placement.ranked(key, key.hash());
+                rules.plan(
+                    this,
+                    ranked.iter().map(|&index| &self.nodes[usize::from(index)]),
+                    request,
+                    walk,
+                )
+            }
+        }
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        Box::pin(self.serve(request, context))
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        explanation.reach(&self.name, None);
+        let copies = self.copies(&request.key);
+        let order = self.replication.as_ref().map(|rules| rules.order(&copies, request));
+        order.unwrap_or(copies).iter().for_each(|copy| copy.route.explain(request, explanation));
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        if self.leaves.iter().any(|leaf| leaf.zone != traits.zone) {
+            traits.zone = None;
+        }
+    }
+}
+
+impl Resized {
+    fn pick(&self, key: &Key) -> &Rc<Node> {
+        let mut homes = self.layouts.iter().map(|layout| {
+            let servers =
+                ranked(layout, key).into_iter().map(|index| &layout.members[index].health);
+            servers.map(Arc::as_ptr).collect::<Vec<_>>()
+        });
+        let first = homes.next().unwrap_or_default();
+        if homes.all(|home| home == first) { &self.current } else { &self.warm }
+    }
+}
+
+impl Route for Resized {
+    fn describe(&self) -> String {
+        "warm_for".into()
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        unlabelled([&self.warm])
+    }
+
+    fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        self.pick(&request.key).plan(request, walk)
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        Box::pin(self.pick(&request.key).call(request, context))
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        self.pick(&request.key).explain(request, explanation);
+    }
+}

@@ -1,0 +1,77 @@
+//! `route.prefix`: the longest matching key prefix picks the child, for every command.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::{Answer, Context, Explanation, Node, Plan, Route, Walk};
+use crate::logging::printable;
+use crate::meter::{Meter, ROUTES};
+use crate::protocol::Request;
+
+struct Branch {
+    child: Rc<Node>,
+    meter: Rc<Arc<Meter>>,
+}
+
+pub struct Prefix {
+    branches: HashMap<Box<[u8]>, Branch, foldhash::fast::RandomState>,
+    /// The distinct prefix lengths, longest first: a lookup costs one probe for each at most.
+    lengths: Vec<usize>,
+    otherwise: Rc<Node>,
+}
+
+impl Prefix {
+    pub fn new(branches: Vec<(Vec<u8>, Rc<Node>)>, otherwise: Rc<Node>) -> Self {
+        let mut lengths: Vec<_> = branches.iter().map(|(prefix, _)| prefix.len()).collect();
+        lengths.sort_unstable_by(|a, b| b.cmp(a));
+        lengths.dedup();
+        let branches = branches.into_iter().map(|(prefix, child)| {
+            let meter = Rc::new(ROUTES.get(&printable(&prefix)));
+            (prefix.into(), Branch { child, meter })
+        });
+        Self { branches: branches.collect(), lengths, otherwise }
+    }
+
+    #[inline]
+    fn find(&self, key: &[u8]) -> Option<(&Box<[u8]>, &Branch)> {
+        self.lengths.iter().find_map(|&len| self.branches.get_key_value(key.get(..len)?))
+    }
+}
+
+impl Route for Prefix {
+    fn describe(&self) -> String {
+        "prefix".into()
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        let labelled = self.branches.iter().map(|(prefix, it)| (printable(prefix), &it.child));
+        let mut branches: Vec<_> = labelled.collect();
+        branches.sort_by(|a, b| a.0.cmp(&b.0));
+        branches.push(("otherwise".into(), &self.otherwise));
+        branches
+    }
+
+    fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        let Some((_, branch)) = self.find(&request.key) else {
+            return self.otherwise.plan(request, walk);
+        };
+        walk.meter = Some(branch.meter.clone());
+        branch.child.plan(request, walk)
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        let branch = self.find(&request.key).map(|(_, branch)| branch);
+        if let Some(branch) = branch.filter(|_| context.invalidation.is_none()) {
+            context.journey.meter.set(Some(branch.meter.clone()));
+        }
+        Box::pin(branch.map_or(&self.otherwise, |branch| &branch.child).call(request, context))
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        let found = self.find(&request.key);
+        let label = found.map(|(prefix, _)| format!("\"{}\"", printable(prefix)));
+        explanation.remark(label.as_deref().unwrap_or("otherwise"));
+        found.map_or(&self.otherwise, |(_, branch)| &branch.child).explain(request, explanation);
+    }
+}

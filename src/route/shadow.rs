@@ -1,0 +1,74 @@
+//! `route.shadow`: every command on a stable share of keys is also sent to a copy, whose reply
+//! nobody waits for.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::{Answer, Context, Explanation, Node, Plan, Route, Walk};
+use crate::buffer;
+use crate::meter::Event;
+use crate::protocol::Request;
+
+/// Per worker. Past either, a slow copy loses requests rather than costing memory.
+const MOST_REQUESTS: usize = 4096;
+const MOST_BYTES: usize = 8 << 20;
+
+pub struct Shadow {
+    pub main: Rc<Node>,
+    pub copy: Rc<Node>,
+    pub percent: f64,
+    /// Requests and bytes on their way to the copy.
+    pub in_flight: Rc<Cell<(usize, usize)>>,
+}
+
+impl Shadow {
+    #[inline]
+    fn mirrors(&self, request: &Request) -> bool {
+        // Mixed again, or the share would fall on a few of the copy's servers.
+        let point = request.key.hash().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        (point as f64) < self.percent / 100.0 * 2f64.powi(32)
+    }
+
+    fn mirror(&self, request: &Request, context: &Context) {
+        let ((requests, bytes), len) = (self.in_flight.get(), request.value.len());
+        if requests >= MOST_REQUESTS || bytes >= MOST_BYTES || !buffer::has_room(len) {
+            return Event::ShadowDropped.count();
+        }
+        self.in_flight.set((requests + 1, bytes + len));
+        let (copy, in_flight) = (self.copy.clone(), self.in_flight.clone());
+        let (request, context) = (request.clone(), context.detached());
+        tokio::task::spawn_local(async move {
+            copy.call(&request, &context).await;
+            in_flight.update(|(requests, bytes)| (requests - 1, bytes - len));
+        });
+    }
+}
+
+impl Route for Shadow {
+    fn describe(&self) -> String {
+        format!("shadow percent={}", self.percent)
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        vec![(String::new(), &self.main), ("copy".into(), &self.copy)]
+    }
+
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        if self.mirrors(request) { Plan::Call(this.clone()) } else { self.main.plan(request, walk) }
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        if self.mirrors(request) {
+            self.mirror(request, context);
+        }
+        Box::pin(self.main.call(request, context))
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        explanation.remark(if self.mirrors(request) { "(mirrored)" } else { "(not mirrored)" });
+        self.main.explain(request, explanation);
+        if self.mirrors(request) {
+            self.copy.explain(request, explanation);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! `route.ttl`: caps every expiry that a command sets. Other commands pass unchanged.
+
+use std::rc::Rc;
+
+use super::{Answer, Context, Node, Plan, Route, Walk, unlabelled};
+use crate::clock::unix_seconds;
+use crate::protocol::{Request, Verb, exptime};
+
+pub struct Ttl {
+    pub child: Rc<Node>,
+    pub max_seconds: u32,
+}
+
+impl Ttl {
+    fn cap(&self, ttl: i32) -> i32 {
+        match exptime::remaining(ttl, unix_seconds) {
+            Some(seconds) if seconds <= self.max_seconds => ttl,
+            _ => exptime::from_remaining(Some(self.max_seconds), unix_seconds),
+        }
+    }
+
+    /// The request as it must be sent, if that differs.
+    fn capped(&self, request: &Request) -> Option<Request> {
+        let meta = &request.meta;
+        let sets_ttl = request.command.stores() || request.command.touches() || meta.has_any(b"Tx");
+        let ttl = if sets_ttl { self.cap(request.ttl) } else { request.ttl };
+        let vivify_ttl = if meta.has(b'N') { self.cap(meta.vivify_ttl) } else { meta.vivify_ttl };
+        ((ttl, vivify_ttl) != (request.ttl, meta.vivify_ttl)).then(|| {
+            let mut capped = Request { ttl, ..request.clone() };
+            capped.meta.vivify_ttl = vivify_ttl;
+            if matches!(meta.verb, Some(Verb::Set | Verb::Delete)) && sets_ttl {
+                capped.meta.add(b'T');
+            }
+            capped
+        })
+    }
+}
+
+impl Route for Ttl {
+    fn describe(&self) -> String {
+        format!("ttl max={}s", self.max_seconds)
+    }
+
+    fn branches(&self) -> Vec<(String, &Rc<Node>)> {
+        unlabelled([&self.child])
+    }
+
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        match self.capped(request) {
+            Some(_) => Plan::Call(this.clone()),
+            None => self.child.plan(request, walk),
+        }
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        Box::pin(async {
+            self.child.call(self.capped(request).as_ref().unwrap_or(request), context).await
+        })
+    }
+}
