@@ -56,8 +56,7 @@ impl Arena {
     }
 
     pub fn set_word(&mut self, offset: usize, word: u32) {
-        self.bytes_mut(offset, 4)
-            .copy_from_slice(&word.to_le_bytes());
+        self.bytes_mut(offset, 4).copy_from_slice(&word.to_le_bytes());
     }
 
     pub fn link(&self, offset: usize) -> Option<Chunk> {

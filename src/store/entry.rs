@@ -25,14 +25,7 @@ impl<'a> Entry<'a> {
         let hash = Hash::new(key, store.seed);
         let mut shard = store.lock(hash.shard(store.shards.len()), now);
         let chunk = shard.find(hash, key, now);
-        Self {
-            store,
-            shard,
-            key,
-            hash,
-            now,
-            chunk,
-        }
+        Self { store, shard, key, hash, now, chunk }
     }
 
     pub fn item(&self) -> Option<Item> {

@@ -86,10 +86,6 @@ impl Queues {
     }
 
     fn queue_of(&mut self, arena: &Arena, chunk: Chunk) -> &mut Queue {
-        if arena.tag(chunk).has(Tag::IN_MAIN) {
-            &mut self.main
-        } else {
-            &mut self.probation
-        }
+        if arena.tag(chunk).has(Tag::IN_MAIN) { &mut self.main } else { &mut self.probation }
     }
 }

@@ -20,11 +20,7 @@ pub struct Expiry {
 
 impl Expiry {
     pub fn new(pages: usize) -> Self {
-        Self {
-            tree: vec![0; 2 * pages],
-            allowance: 0,
-            second: 0,
-        }
+        Self { tree: vec![0; 2 * pages], allowance: 0, second: 0 }
     }
 
     /// Forgets every page.

@@ -47,13 +47,7 @@ pub struct Index {
 
 impl Index {
     pub fn new(seed: u64, page_bytes: usize) -> Self {
-        Self {
-            seed,
-            page_shift: page_bytes.ilog2(),
-            pages: Vec::new(),
-            buckets: 0,
-            items: 0,
-        }
+        Self { seed, page_shift: page_bytes.ilog2(), pages: Vec::new(), buckets: 0, items: 0 }
     }
 
     pub fn clear(&mut self) {
@@ -213,8 +207,5 @@ fn chain(arena: &Arena, mut link: usize) -> impl Iterator<Item = Chunk> {
 
 /// The offset of the link that holds `target`, in the chain that starts at `head`.
 fn link_to(arena: &Arena, head: usize, target: Option<Chunk>) -> usize {
-    chain(arena, head)
-        .take_while(|&chunk| Some(chunk) != target)
-        .last()
-        .map_or(head, chain_at)
+    chain(arena, head).take_while(|&chunk| Some(chunk) != target).last().map_or(head, chain_at)
 }

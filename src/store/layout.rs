@@ -179,8 +179,7 @@ impl Arena {
 
     pub fn first_piece(&self, chunk: Chunk) -> Option<Chunk> {
         let tag = self.tag(chunk);
-        tag.is_split()
-            .then(|| self.link(chunk.offset() + tag.split_at()))?
+        tag.is_split().then(|| self.link(chunk.offset() + tag.split_at()))?
     }
 
     /// Links a split item and its first piece to each other.
@@ -236,9 +235,7 @@ impl Arena {
     /// Writes the fields that may change in place. The tag must be able to hold the CAS value.
     pub fn update(&mut self, chunk: Chunk, item: &Item) {
         let (tag, start) = (self.tag(chunk), chunk.offset());
-        let tag = tag
-            .with(Tag::STALE, item.stale)
-            .with(Tag::TOKEN_SENT, item.token_sent);
+        let tag = tag.with(Tag::STALE, item.stale).with(Tag::TOKEN_SENT, item.token_sent);
         self.set_tag(chunk, tag);
         self.set_word(start + EXPIRES, item.expires);
         self.set_word(start + CAS, item.cas as u32);

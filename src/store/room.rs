@@ -67,8 +67,7 @@ impl Shard {
         let hash = self.index.hash_of(arena, copy);
         self.index.redirect(arena, hash, chunk, Some(copy));
         self.queues.adopt(arena, copy);
-        self.expiry
-            .note(self.slabs.page_of(copy), arena.expires(copy));
+        self.expiry.note(self.slabs.page_of(copy), arena.expires(copy));
         if let Some(first) = arena.first_piece(copy) {
             arena.set_first_piece(copy, first);
         }

@@ -30,23 +30,13 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            memory: 64 * MIB,
-            max_item: MIB,
-            growth_factor: 1.05,
-            min_chunk: 48,
-        }
+        Self { memory: 64 * MIB, max_item: MIB, growth_factor: 1.05, min_chunk: 48 }
     }
 }
 
 impl Settings {
     pub fn check(&self) -> Result<(), String> {
-        let Self {
-            memory,
-            max_item,
-            growth_factor,
-            min_chunk,
-        } = *self;
+        let Self { memory, max_item, growth_factor, min_chunk } = *self;
         let problem = if memory < MIB || memory as u64 > MAX_MEMORY {
             format!("memory is {memory} bytes; set it between 1MiB and 1024GiB")
         } else if !(KIB..=128 * MIB).contains(&max_item) {

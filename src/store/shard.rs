@@ -156,10 +156,7 @@ impl Shard {
 
     /// Fills pieces until the rest of the value suits one chunk, then writes the item there.
     fn write(&mut self, key: &[u8], item: &Item, value: &[&[u8]], now: u32) -> Option<Chunk> {
-        let mut source = Source {
-            part: &[],
-            rest: value,
-        };
+        let mut source = Source { part: &[], rest: value };
         let mut left = item.len;
         let mut header = Tag::new(key, &Item { len: 0, ..*item }, false).header_bytes();
         let class = loop {

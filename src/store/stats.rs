@@ -69,11 +69,7 @@ pub struct Counters {
 
 impl Counters {
     pub fn new(classes: usize) -> Self {
-        Self {
-            total_items: 0,
-            slabs_moved: 0,
-            classes: vec![ClassCounters::default(); classes],
-        }
+        Self { total_items: 0, slabs_moved: 0, classes: vec![ClassCounters::default(); classes] }
     }
 
     pub fn clear_contents(&mut self) {
@@ -89,8 +85,7 @@ impl Stats {
         self.slabs_moved += shard.counters.slabs_moved;
         self.hash_bytes += shard.index.bytes() as u64;
         self.total_malloced += shard.slabs.resident_bytes() as u64;
-        self.classes
-            .resize_with(shard.slabs.classes.len(), ClassStats::default);
+        self.classes.resize_with(shard.slabs.classes.len(), ClassStats::default);
         let age = shard.queues.age(&shard.arena, now).into();
         for (n, sum) in self.classes.iter_mut().enumerate() {
             let (class, counters) = (&shard.slabs.classes[n], &shard.counters.classes[n]);
@@ -115,8 +110,7 @@ impl Stats {
 
     /// Derives the totals once every shard has been added.
     pub(super) fn finish(mut self) -> Self {
-        self.classes
-            .retain(|class| class.total_pages + class.evicted + class.reclaimed > 0);
+        self.classes.retain(|class| class.total_pages + class.evicted + class.reclaimed > 0);
         for class in &mut self.classes {
             class.total_chunks = class.total_pages * class.chunks_per_page;
             class.used_chunks = class.total_chunks - class.free_chunks;

@@ -33,11 +33,7 @@ fn large_items_displace_small_ones_at_once() {
 #[test]
 fn the_largest_item_fits_a_store_that_uses_every_class() {
     for (memory, max_item) in [(MIB, MIB / 2), (4 * MIB, MIB), (256 * MIB, 128 * MIB)] {
-        let settings = Settings {
-            memory,
-            max_item,
-            ..Settings::default()
-        };
+        let settings = Settings { memory, max_item, ..Settings::default() };
         let store = Store::with_seed(settings, 1).unwrap();
         let value = vec![7; max_item - 59 - 20];
         (0..5000).for_each(|n| set(&store, n, &value[..n], NOW));

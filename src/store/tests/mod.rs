@@ -11,10 +11,7 @@ const MIB: usize = 1 << 20;
 const NOW: u32 = 2;
 
 fn store(memory: usize) -> Store {
-    let settings = Settings {
-        memory,
-        ..Settings::default()
-    };
+    let settings = Settings { memory, ..Settings::default() };
     Store::with_seed(settings, 1).unwrap()
 }
 
@@ -30,12 +27,7 @@ fn key(n: usize) -> [u8; 20] {
 fn set_until(store: &Store, n: usize, value: &[u8], expires: u32, now: u32) {
     let key = key(n);
     let mut entry = store.entry(&key, now);
-    let item = Item {
-        cas: entry.next_cas(),
-        expires,
-        last_access: now,
-        ..Item::default()
-    };
+    let item = Item { cas: entry.next_cas(), expires, last_access: now, ..Item::default() };
     entry.put(&item, &[value]);
     assert_eq!(entry.item().map(|item| item.len), Some(value.len()));
 }

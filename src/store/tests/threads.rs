@@ -28,10 +28,7 @@ fn number(entry: &Entry) -> u64 {
 }
 
 fn write(entry: &mut Entry, number: u64) {
-    let item = Item {
-        cas: entry.next_cas(),
-        ..Item::default()
-    };
+    let item = Item { cas: entry.next_cas(), ..Item::default() };
     entry.put(&item, &[&number.to_le_bytes()]);
 }
 

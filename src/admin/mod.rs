@@ -1,0 +1,168 @@
+//! The admin port: metrics, health checks and the status page, over read-only HTTP/1.
+//!
+//! It shares a thread with the loop that accepts clients, so reports are made on other threads.
+
+mod explain;
+mod exposition;
+mod history;
+mod metrics;
+mod process;
+mod status;
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{self, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, StatusCode, Uri};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
+
+use self::explain::Explainer;
+use self::history::History;
+use crate::generation::Live;
+use crate::logging::limited;
+
+const MOST_CONNECTIONS: usize = 64;
+const MOST_HEADER_BYTES: usize = 32 << 10;
+/// Also how long a connection may sit idle between requests.
+const HEADER_DEADLINE: Duration = Duration::from_secs(10);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const JSON: &str = "application/json";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+/// Path, content type and text of each file of the status page.
+const PAGE: &[(&str, &str, &str)] = &[
+    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+    ("/page.js", SCRIPT, include_str!("page/page.js")),
+];
+
+type Response = hyper::Response<Full<Bytes>>;
+
+struct Admin {
+    live: Arc<Live>,
+    history: History,
+    explainer: Explainer,
+    /// One report is made at a time, however many are asked for.
+    turn: Arc<Semaphore>,
+}
+
+/// Serves until it is dropped. It must run in a `LocalSet`.
+pub async fn serve(listener: TcpListener, live: Arc<Live>) {
+    let (history, explainer) = Default::default();
+    let admin = Rc::new(Admin { live, history, explainer, turn: Arc::new(Semaphore::new(1)) });
+    tokio::join!(admin.history.keep(), accept(listener, admin.clone()));
+}
+
+async fn accept(listener: TcpListener, admin: Rc<Admin>) {
+    let mut open: Vec<JoinHandle<()>> = Vec::new();
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                open.retain(|connection| !connection.is_finished());
+                // The oldest gives way, so that stalled clients cannot shut out a health check.
+                if open.len() == MOST_CONNECTIONS {
+                    open.remove(0).abort();
+                }
+                open.push(spawn_local(converse(stream, admin.clone())));
+            }
+            Err(error) => {
+                limited!(warn, %error, "cannot accept on the admin port");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+async fn converse(stream: TcpStream, admin: Rc<Admin>) {
+    let service = service_fn(|request: hyper::Request<hyper::body::Incoming>| {
+        let (admin, (head, _)) = (admin.clone(), request.into_parts());
+        async move { Ok::<_, Infallible>(admin.answer(&head.method, &head.uri).await) }
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
+    http.max_buf_size(MOST_HEADER_BYTES).half_close(true);
+    // A client that leaves or talks nonsense harms only itself.
+    let _ = http.serve_connection(TokioIo::new(stream), service).await;
+}
+
+impl Admin {
+    async fn answer(&self, method: &Method, uri: &Uri) -> Response {
+        if method != Method::GET && method != Method::HEAD {
+            let mut refusal = plain(StatusCode::METHOD_NOT_ALLOWED, "the admin port is read-only");
+            refusal.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return refusal;
+        }
+        match uri.path() {
+            "/healthz" => plain(StatusCode::OK, "ok"),
+            "/readyz" if self.live.ready.load(Relaxed) => plain(StatusCode::OK, "ready"),
+            "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
+            "/metrics" => self.report(PROMETHEUS, metrics::render).await,
+            "/status" => {
+                let points = self.history.points();
+                self.report(JSON, move |live| status::of(live, &points).to_string()).await
+            }
+            "/explain" => {
+                let (generation, query) = (self.live.current.load_full(), uri.query());
+                match self.explainer.explain(generation, query.unwrap_or_default()).await {
+                    Ok(json) => respond(StatusCode::OK, JSON, json),
+                    Err((status, cause)) => plain(status, &cause),
+                }
+            }
+            path => match PAGE.iter().find(|file| file.0 == path) {
+                Some(&(_, kind, text)) => respond(StatusCode::OK, kind, text),
+                None => plain(
+                    StatusCode::NOT_FOUND,
+                    "try /, /metrics, /status, /explain, /healthz or /readyz",
+                ),
+            },
+        }
+    }
+
+    async fn report(
+        &self,
+        kind: &'static str,
+        make: impl FnOnce(&Live) -> String + Send + 'static,
+    ) -> Response {
+        let (live, turn) = (self.live.clone(), self.turn.clone().acquire_owned().await);
+        let made = spawn_blocking(move || {
+            let _turn = turn;
+            make(&live)
+        });
+        match made.await {
+            Ok(text) => respond(StatusCode::OK, kind, text),
+            Err(error) => plain(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
+        }
+    }
+}
+
+fn plain(status: StatusCode, line: &str) -> Response {
+    respond(status, TEXT, format!("{line}\n"))
+}
+
+fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    for (name, value) in [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}

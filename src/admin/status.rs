@@ -1,0 +1,102 @@
+//! `/status`: the process, its routes and its pools as JSON. The status page is drawn from this.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde_json::{Value, json};
+
+use super::history::Point;
+use crate::buffer;
+use crate::clock::{self, Time};
+use crate::generation::Live;
+use crate::logging::printable;
+use crate::meter::{HOT_KEYS, Meter, NODES, Outcome, POOLS, Reading, Traffic};
+use crate::pool::{Member, Pool};
+use crate::route::Outline;
+
+const MOST_HOT_KEYS: usize = 10;
+
+pub fn of(live: &Live, history: &[Point]) -> Value {
+    let (generation, reloads) = (live.current.load_full(), live.reloads.lock().clone());
+    let (traffic, readings) = (Traffic::read(), POOLS.sum(Meter::add_to));
+    let nodes = NODES.sum(|counter, sum: &mut u64| *sum += counter.get());
+    let listeners = generation.config.listeners.iter();
+    let listeners =
+        listeners.map(|it| json!({ "name": &*it.name, "address": it.address.to_string() }));
+    let pools = generation.pools.iter().map(|it| pool(it, readings.get(&it.name)));
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "ready": live.ready.load(Relaxed),
+        "uptime_seconds": clock::uptime().as_secs_f64(),
+        "threads": live.threads,
+        "zone": generation.config.zone,
+        "config": {
+            "generation": generation.number,
+            "loaded_at": reloads.loaded_at,
+            "error": reloads.error,
+            "needs_restart": reloads.needs_restart,
+            "warnings": generation.warnings,
+        },
+        "listeners": Vec::from_iter(listeners),
+        "connections": traffic.open,
+        "buffer_bytes": buffer::used(),
+        "buffer_limit_bytes": buffer::limit(),
+        "routes": generation.outline.as_ref().map(|root| route(root, &nodes)),
+        "pools": Vec::from_iter(pools),
+        "hot_keys": generation.config.hot_keys.then(hot_keys),
+        "history": history,
+    })
+}
+
+fn route(outline: &Outline, nodes: &BTreeMap<String, u64>) -> Value {
+    json!({
+        "id": outline.id,
+        "branch": outline.branch,
+        "route": outline.route,
+        "requests": nodes.get(&outline.id).copied().unwrap_or_default(),
+        "children": Vec::from_iter(outline.children.iter().map(|child| route(child, nodes))),
+    })
+}
+
+fn pool(pool: &Pool, reading: Option<&Reading>) -> Value {
+    let counts = reading.map(|it| it.outcomes).unwrap_or_default();
+    let requests =
+        BTreeMap::from_iter(Outcome::ALL.into_iter().map(|(_, result)| result).zip(counts));
+    let store = pool.store.as_ref().map(|store| {
+        let stats = store.stats();
+        json!({
+            "items": stats.curr_items,
+            "bytes": stats.bytes,
+            "limit_bytes": store.settings().memory,
+            "evictions": stats.evictions,
+        })
+    });
+    json!({
+        "name": pool.name,
+        "replicas": pool.replicas,
+        "warming": !pool.formers.is_empty(),
+        "requests": requests,
+        "servers": Vec::from_iter(pool.layout.members.iter().map(server)),
+        "store": store,
+    })
+}
+
+fn server(member: &Member) -> Value {
+    let health = &member.health;
+    json!({
+        "address": health.address,
+        "name": member.name,
+        "zone": member.zone,
+        "up": health.is_up(),
+        "requests": health.counts.requests.load(Relaxed),
+        "errors": health.counts.errors.load(Relaxed),
+        "owed_keys": health.owed(),
+    })
+}
+
+fn hot_keys() -> Vec<Value> {
+    let hottest = HOT_KEYS.hottest(MOST_HOT_KEYS, Time::now()).into_iter();
+    hottest
+        .map(|(key, rate)| json!({ "key": printable(&key), "requests_per_second": rate }))
+        .collect()
+}

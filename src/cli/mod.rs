@@ -1,0 +1,97 @@
+//! Flags and subcommands.
+
+mod diff;
+mod explain;
+mod import;
+mod test;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+
+use crate::config::{Config, Flags, Sources};
+use crate::generation::{Backing, Discovered, Generation};
+use crate::supervisor;
+
+/// A memcached proxy with sharding, failover, replication and an embedded store.
+///
+/// With no flags it serves a 64 MiB embedded store on 127.0.0.1:11211.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Validate a config and run its Lua, starting nothing
+    Check { file: PathBuf },
+    /// Show where keys go, contacting no server
+    Explain(explain::Arguments),
+    /// List what changes between two configs, and the share of keys that would move
+    Diff { old: PathBuf, new: PathBuf },
+    /// Run route tests against in-memory pools
+    Test { file: PathBuf, cases: PathBuf },
+    /// Print the equivalent of another proxy's config
+    Import { from: Peer, file: PathBuf },
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum Peer {
+    Twemproxy,
+}
+
+pub fn main() -> ExitCode {
+    let result = match Arguments::try_parse() {
+        Ok(Arguments { flags, action: None }) => supervisor::run(flags),
+        Ok(Arguments { action: Some(action), .. }) => act(action),
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(u8::from(error.use_stderr()));
+        }
+    };
+    result
+        .inspect_err(|error| eprintln!("shuntly: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn act(action: Action) -> Result<(), String> {
+    match action {
+        Action::Check { file } => {
+            load(&file)?.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+            print(&format!("{}: ok\n", file.display()))
+        }
+        Action::Explain(arguments) => explain::run(arguments),
+        Action::Diff { old, new } => print(&diff::describe(&*load(&old)?, &*load(&new)?)),
+        Action::Test { file, cases } => test::run(read(&file)?, cases),
+        Action::Import { from: Peer::Twemproxy, file } => {
+            let yaml = Sources::default().read(&file)?;
+            let imported = import::twemproxy(&String::from_utf8_lossy(&yaml));
+            let imported = imported.map_err(|cause| format!("{}: {cause}", file.display()))?;
+            imported.notes.iter().for_each(|note| eprintln!("note: {note}"));
+            print(&imported.toml)
+        }
+    }
+}
+
+fn read(file: &Path) -> Result<Arc<Config>, String> {
+    Config::load(&Flags { config: Some(file.into()), ..Flags::default() }, &Sources::default())
+        .map(Arc::new)
+}
+
+fn load(file: &Path) -> Result<Arc<Generation>, String> {
+    Generation::build(read(file)?, None, &Discovered::new(), Backing::Real)
+}
+
+/// Unlike `print!`, does not panic when the reader has gone.
+fn print(text: &str) -> Result<(), String> {
+    std::io::stdout()
+        .write_all(text.as_bytes())
+        .map_err(|error| format!("cannot write the output: {error}"))
+}

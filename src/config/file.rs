@@ -1,0 +1,328 @@
+//! The TOML file's keys and their defaults, as written. `docs/configuration.md` explains each.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use crate::logging::{Format, Level};
+use crate::net::Address;
+use crate::pool::Rejoin;
+use crate::pool::discovery::Source;
+use crate::pool::placement::{Hash, Scheme, Variant};
+use crate::units::{self, MIB};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub threads: Option<usize>,
+    pub admin: Option<Text<Admin>>,
+    pub routes: Option<PathBuf>,
+    pub zone: Option<String>,
+    pub read_errors: ReadErrors,
+    pub buffer_memory: Option<Text<Size<MIB>>>,
+    pub hot_keys: Option<bool>,
+    pub nameservers: Vec<Text<SocketAddr>>,
+    pub limits: Limits,
+    pub log: Log,
+    pub shutdown: Shutdown,
+    pub listen: Vec<Listen>,
+    pub pools: BTreeMap<String, Pool>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum ReadErrors {
+    #[default]
+    Error,
+    Miss,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub max_connections: usize,
+    pub max_value: Option<Text<Size<1>>>,
+    pub max_line: Text<Size<1>>,
+    pub client_requests: usize,
+    pub client_bytes: Text<Size<1>>,
+    pub handshake: Text<Span>,
+    pub lua_memory: Text<Size<MIB>>,
+    pub lua_time: Text<Span>,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_connections: 65_536,
+            max_value: None,
+            max_line: Text(Size(4 * MIB)),
+            client_requests: 256,
+            client_bytes: Text(Size(4 * MIB)),
+            handshake: millis(10_000),
+            lua_memory: Text(Size(64 * MIB)),
+            lua_time: millis(25),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    pub format: Format,
+    pub level: Level,
+    pub slow: Option<Text<Span>>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Shutdown {
+    pub delay: Text<Span>,
+    pub deadline: Text<Span>,
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        Self { delay: millis(0), deadline: millis(10_000) }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Listen {
+    pub address: Option<Text<Address>>,
+    pub name: Option<String>,
+    pub pool: Option<String>,
+    pub flush_all: Option<bool>,
+    pub read_errors: Option<ReadErrors>,
+    pub allow: Option<Vec<Text<Network>>>,
+    pub mode: Option<String>,
+    pub users: Option<PathBuf>,
+    pub tls: Option<ListenTls>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ListenTls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Pool {
+    pub servers: Option<Vec<ServerEntry>>,
+    pub discover: Option<Text<Source>>,
+    pub embedded: Option<Embedded>,
+    pub placement: Scheme,
+    pub placement_variant: Option<Variant>,
+    pub hash: Option<Hash>,
+    pub hash_tag: Option<String>,
+    pub hash_stop: Option<String>,
+    pub hash_skip_prefix: Option<String>,
+    pub salt: Option<String>,
+    pub replicas: usize,
+    pub min_writes: usize,
+    pub repair: bool,
+    pub zone: Option<String>,
+    pub warm_for: Text<Span>,
+    pub timeout: Text<Span>,
+    pub probe_interval: Text<Span>,
+    pub max_failures: u32,
+    pub missed_writes: usize,
+    pub rejoin: Rejoin,
+    pub connections: usize,
+    pub max_requests: usize,
+    pub max_bytes: Text<Size<1>>,
+    pub discover_interval: Text<Span>,
+    pub discover_grace: Text<Span>,
+    pub tls: Option<PoolTls>,
+    pub username: Option<String>,
+    pub password: Option<String>,
+    pub password_file: Option<PathBuf>,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self {
+            servers: None,
+            discover: None,
+            embedded: None,
+            placement: Scheme::default(),
+            placement_variant: None,
+            hash: None,
+            hash_tag: None,
+            hash_stop: None,
+            hash_skip_prefix: None,
+            salt: None,
+            replicas: 1,
+            min_writes: 1,
+            repair: false,
+            zone: None,
+            warm_for: millis(0),
+            timeout: millis(1000),
+            probe_interval: millis(1000),
+            max_failures: 3,
+            missed_writes: 100_000,
+            rejoin: Rejoin::default(),
+            connections: 1,
+            max_requests: 16_384,
+            max_bytes: Text(Size(16 * MIB)),
+            discover_interval: millis(5000),
+            discover_grace: millis(60_000),
+            tls: None,
+            username: None,
+            password: None,
+            password_file: None,
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Embedded {
+    pub memory: Option<Text<Size<MIB>>>,
+    pub max_item: Option<Text<Size<1>>>,
+    pub growth_factor: Option<f64>,
+    pub min_chunk: Option<Text<Size<1>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PoolTls {
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Server {
+    pub address: Text<Address>,
+    pub name: Option<String>,
+    pub weight: Option<f64>,
+    pub zone: Option<String>,
+}
+
+impl From<Address> for Server {
+    fn from(address: Address) -> Self {
+        Self { address: Text(address), name: None, weight: None, zone: None }
+    }
+}
+
+/// An address alone, or a table. An untagged enum would lose the place of an error.
+pub struct ServerEntry(pub Server);
+
+impl<'de> Deserialize<'de> for ServerEntry {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+        impl<'de> Visitor<'de> for Either {
+            type Value = Server;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("\"host:port\" or { address = \"host:port\", ... }")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Server, E> {
+                text.parse::<Address>().map(Server::from).map_err(E::custom)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Server, A::Error> {
+                Server::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+        deserializer.deserialize_any(Either).map(Self)
+    }
+}
+
+/// A value parsed from a string, or from a bare number's digits.
+#[derive(Clone, Copy)]
+pub struct Text<T>(pub T);
+
+impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text,
+            other => other.to_string(),
+        };
+        text.parse().map(Self).map_err(de::Error::custom)
+    }
+}
+
+/// Bytes; a bare number counts in `BARE`.
+#[derive(Clone, Copy)]
+pub struct Size<const BARE: usize>(pub usize);
+
+impl<const BARE: usize> FromStr for Size<BARE> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        units::size(text, BARE).map(Self)
+    }
+}
+
+impl<const BARE: usize> Text<Size<BARE>> {
+    pub fn bytes(self) -> usize {
+        self.0.0
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Span(Duration);
+
+impl FromStr for Span {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        units::duration(text).map(Self)
+    }
+}
+
+impl Text<Span> {
+    pub fn duration(self) -> Duration {
+        self.0.0
+    }
+}
+
+fn millis(count: u64) -> Text<Span> {
+    Text(Span(Duration::from_millis(count)))
+}
+
+/// A TCP address, or `None` for "off".
+#[derive(Clone, PartialEq)]
+pub struct Admin(pub Option<Address>);
+
+impl FromStr for Admin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "off" => Ok(Self(None)),
+            _ => match text.parse()? {
+                address @ Address::Tcp(..) => Ok(Self(Some(address))),
+                _ => Err("the admin address must be `host:port` or `off`".into()),
+            },
+        }
+    }
+}
+
+pub struct Network(pub ipnet::IpNet);
+
+impl FromStr for Network {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(Into::into));
+        network
+            .map(Self)
+            .map_err(|_| format!("{text:?} is not a network; write it like \"10.0.0.0/8\""))
+    }
+}

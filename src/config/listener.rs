@@ -1,0 +1,109 @@
+//! A `[[listen]]` table, checked: where clients connect and who may.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use tokio_rustls::TlsAcceptor;
+
+use super::file::{Listen, ReadErrors};
+use super::users::Users;
+use super::{Reader, tls};
+use crate::net::Address;
+
+pub struct Listener {
+    pub address: Address,
+    pub name: Arc<str>,
+    pub pool: Option<Arc<str>>,
+    pub flush_all: bool,
+    pub read_errors_miss: bool,
+    pub mode: Option<u32>,
+    pub users: Option<Users>,
+    pub tls: Option<TlsAcceptor>,
+    allow: Option<Vec<IpNet>>,
+}
+
+impl Listener {
+    pub(super) fn check(
+        listen: Listen,
+        read_errors: ReadErrors,
+        reader: &mut Reader<'_>,
+    ) -> Result<Self, String> {
+        let address =
+            listen.address.ok_or_else(|| reader.error("address", "a listener needs an address"))?.0;
+        let (is_unix, is_udp) =
+            (matches!(address, Address::Unix(_)), matches!(address, Address::Udp(..)));
+        reader.require(
+            is_unix || listen.mode.is_none(),
+            "mode",
+            "only a Unix socket has a mode",
+        )?;
+        reader.require(
+            !is_unix || listen.allow.is_none(),
+            "allow",
+            "a Unix socket has no networks; use `mode`",
+        )?;
+        reader.require(!is_udp || listen.tls.is_none(), "tls", "UDP cannot carry TLS")?;
+        reader.require(
+            !is_udp || listen.users.is_none(),
+            "users",
+            "UDP cannot authenticate; use `allow`",
+        )?;
+        let needs_allow =
+            "UDP beyond loopback can be used to flood others, so it needs an `allow` list";
+        reader.require(
+            !is_udp || is_local(&address) || listen.allow.is_some(),
+            "address",
+            needs_allow,
+        )?;
+        let mode = listen.mode.map(|mode| {
+            let bits = u32::from_str_radix(mode.trim_start_matches("0o"), 8)
+                .ok()
+                .filter(|bits| *bits <= 0o777);
+            bits.ok_or_else(|| reader.error("mode", "write the mode in octal, like \"0660\""))
+        });
+        let users = listen.users.map(|path| {
+            let in_file = |cause| format!("{}: {cause}", path.display());
+            let users = reader.read(&path).and_then(|file| Users::parse(&file).map_err(in_file));
+            users.map_err(|cause| reader.error("users", cause))
+        });
+        let tls = listen.tls.map(|it| {
+            tls::acceptor(&it.cert, &it.key, it.client_ca.as_deref(), &mut |path| reader.read(path))
+                .map_err(|cause| reader.error("tls", cause))
+        });
+        let listener = Self {
+            name: listen.name.unwrap_or_else(|| address.to_string()).into(),
+            address,
+            pool: listen.pool.map(Arc::from),
+            flush_all: listen.flush_all.unwrap_or(true),
+            read_errors_miss: listen.read_errors.unwrap_or(read_errors) == ReadErrors::Miss,
+            mode: mode.transpose()?,
+            users: users.transpose()?,
+            tls: tls.transpose()?,
+            allow: listen.allow.map(|networks| networks.into_iter().map(|it| it.0.0).collect()),
+        };
+        let guarded =
+            listener.allow.is_some() || listener.users.is_some() || listener.tls.is_some();
+        if !guarded && !is_local(&listener.address) {
+            let open = "is open to the network with no `allow`, `users` or `tls`";
+            reader.warn("address", format!("{} {open}", listener.address));
+        }
+        Ok(listener)
+    }
+
+    pub fn allows(&self, peer: IpAddr) -> bool {
+        // An IPv4 client of an IPv6 socket comes with a mapped address.
+        self.allow
+            .as_ref()
+            .is_none_or(|allow| allow.iter().any(|it| it.contains(&peer.to_canonical())))
+    }
+}
+
+fn is_local(address: &Address) -> bool {
+    match address {
+        Address::Unix(_) => true,
+        Address::Tcp(host, _) | Address::Udp(host, _) => {
+            host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+        }
+    }
+}

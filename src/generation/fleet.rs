@@ -1,0 +1,194 @@
+//! Builds a generation's pools, carrying over what has not changed: a server's health and
+//! missed-write log go with its address, its connections with its endpoint, and a store with
+//! its pool's name.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::Generation;
+use crate::clock::Time;
+use crate::config::{self, file::Server};
+use crate::pool::discovery::Found;
+use crate::pool::placement::{self, Placement};
+use crate::pool::{Endpoint, Former, Health, Layout, Member, Policy, Pool, Remote};
+use crate::store::{self, Store};
+
+/// How many changes of members within one `warm_for` are still filled from.
+const MOST_FORMERS: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Backing {
+    Real,
+    /// Every server is an in-memory store, for route tests.
+    Simulated,
+}
+
+pub struct Fleet<'a> {
+    previous: Option<&'a Generation>,
+    backing: Backing,
+    /// The previous generation's members and this one's, by address.
+    known: HashMap<String, Vec<Member>>,
+    endpoints: HashMap<String, Vec<*const Endpoint>>,
+    pub servers: BTreeMap<String, (Arc<Health>, Policy)>,
+    pub needs_restart: Vec<String>,
+}
+
+impl<'a> Fleet<'a> {
+    pub fn new(previous: Option<&'a Generation>, backing: Backing) -> Self {
+        let mut known: HashMap<_, Vec<_>> = HashMap::new();
+        for member in previous.iter().flat_map(|it| &it.pools).flat_map(Pool::all_members) {
+            known.entry(member.health.address.clone()).or_default().push(member.clone());
+        }
+        let (endpoints, servers) = Default::default();
+        Self { previous, backing, known, endpoints, servers, needs_restart: Vec::new() }
+    }
+
+    pub fn is_aliased(&self) -> bool {
+        self.endpoints.values().any(|all| all.iter().any(|endpoint| *endpoint != all[0]))
+    }
+
+    pub fn pool(&mut self, config: &config::Pool, found: &[Found]) -> Result<Pool, String> {
+        let settings = &config.settings;
+        let old = self.previous.and_then(|previous| previous.pool(&config.name));
+        let store =
+            config.store.as_ref().map(|it| self.store(&config.name, it, old)).transpose()?;
+        let members = match &store {
+            Some(store) => vec![self.embedded(config, store)],
+            None => self.remotes(config, found)?,
+        };
+        let layout = Arc::new(lay_out(config, members)?);
+        let (now, warm_for) = (Time::now(), settings.warm_for.duration());
+        let mut formers = old.map(|old| old.formers.clone()).unwrap_or_default();
+        let unchanged = old.filter(|old| old.layout.fingerprint == layout.fingerprint);
+        if let Some(old) = old.filter(|old| unchanged.is_none() && !old.layout.members.is_empty()) {
+            let in_use = Arc::downgrade(&old.in_use);
+            formers.insert(0, Former { layout: old.layout.clone(), until: now + warm_for, in_use });
+        }
+        formers.retain(|former| !warm_for.is_zero() && former.until > now);
+        formers.truncate(MOST_FORMERS);
+        for member in formers.iter().flat_map(|former| &former.layout.members) {
+            if !self.servers.contains_key(&member.health.address) {
+                self.enlist(member, config);
+            }
+        }
+        Ok(Pool {
+            name: config.name.clone(),
+            layout,
+            formers,
+            in_use: unchanged.map(|old| old.in_use.clone()).unwrap_or_default(),
+            replicas: settings.replicas,
+            min_writes: settings.min_writes,
+            repair: settings.repair,
+            warm_for,
+            store,
+        })
+    }
+
+    fn store(
+        &mut self,
+        name: &str,
+        settings: &store::Settings,
+        old: Option<&Pool>,
+    ) -> Result<Arc<Store>, String> {
+        let Some(store) = old.and_then(|old| old.store.clone()) else {
+            return Store::new(settings.clone()).map(Arc::new);
+        };
+        if store.settings() != settings {
+            self.needs_restart.push(format!("pools.{name}.embedded"));
+        }
+        Ok(store)
+    }
+
+    fn embedded(&mut self, config: &config::Pool, store: &Arc<Store>) -> Member {
+        let address = format!("embedded:{}", config.name);
+        let known = self.known.get(&address).and_then(|members| members.first());
+        let endpoint =
+            known.map_or_else(|| Endpoint::embedded(store.clone()), |it| it.endpoint.clone());
+        self.member(address, endpoint, config, None)
+    }
+
+    fn remotes(&mut self, config: &config::Pool, found: &[Found]) -> Result<Vec<Member>, String> {
+        let listed = config.settings.servers.iter().flatten().map(|entry| (entry.0.clone(), None));
+        let discovered = found.iter().map(|found| {
+            let host = found.name.as_deref().and_then(|name| Some(name.rsplit_once(':')?.0));
+            (Server { name: found.name.clone(), ..found.address.clone().into() }, host)
+        });
+        let members = listed.chain(discovered).map(|(server, host)| {
+            let endpoint = self.endpoint(config.remote(&server, host)?)?;
+            Ok(self.member(server.address.0.to_string(), endpoint, config, Some(server)))
+        });
+        members.collect()
+    }
+
+    fn endpoint(&self, remote: Remote) -> Result<Arc<Endpoint>, String> {
+        let mut known = self.known.get(&remote.address.to_string()).into_iter().flatten();
+        let same = known.find(|member| match &*member.endpoint {
+            Endpoint::Remote(known) => *known == remote,
+            Endpoint::Embedded { .. } => true,
+        });
+        Ok(match (same, self.backing) {
+            (Some(member), _) => member.endpoint.clone(),
+            (None, Backing::Real) => Arc::new(Endpoint::Remote(remote)),
+            (None, Backing::Simulated) => {
+                Endpoint::embedded(Store::new(store::Settings::default())?.into())
+            }
+        })
+    }
+
+    fn member(
+        &mut self,
+        address: String,
+        endpoint: Arc<Endpoint>,
+        config: &config::Pool,
+        server: Option<Server>,
+    ) -> Member {
+        let known = self.known.entry(address.clone()).or_default();
+        let health = match known.first() {
+            Some(member) => member.health.clone(),
+            None => Arc::new(Health::new(address, policy(config, &endpoint))),
+        };
+        let (name, weight, zone) =
+            server.map(|it| (it.name, it.weight, it.zone)).unwrap_or_default();
+        let member =
+            Member { name, weight, zone: zone.or(config.settings.zone.clone()), endpoint, health };
+        known.push(member.clone());
+        self.enlist(&member, config);
+        member
+    }
+
+    /// A server in several pools gets the most careful of their policies.
+    fn enlist(&mut self, member: &Member, config: &config::Pool) {
+        let (address, own) = (&member.health.address, policy(config, &member.endpoint));
+        self.endpoints.entry(address.clone()).or_default().push(Arc::as_ptr(&member.endpoint));
+        let (_, policy) =
+            self.servers.entry(address.clone()).or_insert((member.health.clone(), own.clone()));
+        policy.max_failures = policy.max_failures.min(own.max_failures);
+        policy.probe_interval = policy.probe_interval.min(own.probe_interval);
+        policy.missed_writes = policy.missed_writes.max(own.missed_writes);
+        policy.rejoin = policy.rejoin.max(own.rejoin);
+    }
+}
+
+fn policy(config: &config::Pool, endpoint: &Arc<Endpoint>) -> Policy {
+    Policy {
+        endpoint: endpoint.clone(),
+        max_failures: config.settings.max_failures,
+        probe_interval: config.settings.probe_interval.duration(),
+        missed_writes: config.settings.missed_writes,
+        rejoin: config.settings.rejoin,
+    }
+}
+
+fn lay_out(config: &config::Pool, members: Vec<Member>) -> Result<Layout, String> {
+    let places = Vec::from_iter(members.iter().map(|member| placement::Member {
+        address: &member.health.address,
+        name: member.name.as_deref(),
+        weight: member.weight,
+    }));
+    let (options, replicas) = (&config.placement, config.settings.replicas);
+    let placement =
+        (!places.is_empty()).then(|| Placement::new(options, &places, replicas)).transpose()?;
+    let places = Vec::from_iter(places.iter().map(|it| (it.address, it.name, it.weight)));
+    let fingerprint = format!("{options:?} {replicas} {places:?}");
+    Ok(Layout { members, placement, fingerprint })
+}

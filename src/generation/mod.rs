@@ -1,0 +1,130 @@
+//! One loaded config with its pools, shared by all threads and replaced whole on reload.
+//!
+//! Building a generation changes nothing that is serving; [`Generation::commit`] does.
+
+mod fleet;
+mod live;
+mod tree;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use fleet::Backing;
+pub use live::Live;
+pub use tree::Tree;
+
+use self::fleet::Fleet;
+use crate::buffer;
+use crate::clock::Time;
+use crate::config::Config;
+use crate::pool::discovery::Found;
+use crate::pool::{Health, Policy, Pool, Servers};
+use crate::route::Outline;
+use crate::store::Store;
+use crate::units::MIB;
+
+const DEFAULT_BUFFER_MEMORY: usize = 128 * MIB;
+const LEAST_BUFFER_MEMORY: usize = 8 * MIB;
+
+/// The members that discovery has found, by pool.
+pub type Discovered = HashMap<String, Vec<Found>>;
+
+pub struct Generation {
+    pub number: u64,
+    pub config: Arc<Config>,
+    pub pools: Vec<Pool>,
+    /// Every server once, with the policy that it is to have.
+    pub servers: Vec<(Arc<Health>, Policy)>,
+    /// Some server is reached over two sets of connections, which keep no order between them.
+    pub aliased: bool,
+    pub outline: Option<Outline>,
+    pub warnings: Vec<String>,
+    /// Changed settings that are not in effect.
+    pub needs_restart: Vec<String>,
+    buffer_memory: usize,
+}
+
+impl Generation {
+    /// Builds the pools and proves the script by running it once on this thread.
+    pub fn build(
+        config: Arc<Config>,
+        previous: Option<&Self>,
+        discovered: &Discovered,
+        backing: Backing,
+    ) -> Result<Arc<Self>, String> {
+        let mut fleet = Fleet::new(previous, backing);
+        let pools = config.pools.iter().map(|pool| {
+            let found = discovered.get(&pool.name).map_or(&[][..], Vec::as_slice);
+            fleet
+                .pool(pool, found)
+                .map_err(|cause| config.document.error(&format!("pools.{}", pool.name), cause))
+        });
+        let pools = pools.collect::<Result<Vec<_>, _>>()?;
+        let mut warnings = config.warnings.clone();
+        for pool in &pools {
+            let of_placement =
+                pool.layout.placement.iter().flat_map(|placement| placement.warnings());
+            warnings.extend(
+                of_placement.map(|it| config.document.error(&format!("pools.{}", pool.name), it)),
+            );
+        }
+        let mut generation = Self {
+            number: previous.map_or(1, |previous| previous.number + 1),
+            config,
+            pools,
+            aliased: fleet.is_aliased(),
+            servers: fleet.servers.into_values().collect(),
+            outline: None,
+            warnings,
+            needs_restart: fleet.needs_restart,
+            buffer_memory: 0,
+        };
+        let routes = generation.compile(&mut Servers::default())?.0;
+        generation.outline = routes.outline();
+        generation.buffer_memory = buffer_memory(&generation.config, routes.all.max_value)?;
+        Ok(Arc::new(generation))
+    }
+
+    /// Applies what is shared with the generation before it.
+    pub fn commit(&self, previous: Option<&Self>) {
+        buffer::set_limit(self.buffer_memory);
+        self.servers.iter().for_each(|(health, policy)| health.set_policy(policy.clone()));
+        for old in previous.iter().flat_map(|previous| &previous.pools) {
+            if self
+                .pool(&old.name)
+                .is_none_or(|new| new.layout.fingerprint != old.layout.fingerprint)
+            {
+                old.layout.members.iter().for_each(|member| member.health.release_stand_ins());
+            }
+        }
+    }
+
+    pub fn pool(&self, name: &str) -> Option<&Pool> {
+        self.pools.iter().find(|pool| pool.name == name)
+    }
+
+    pub fn stores(&self) -> impl Iterator<Item = (&str, &Arc<Store>)> {
+        self.pools.iter().filter_map(|pool| Some((pool.name.as_str(), pool.store.as_ref()?)))
+    }
+
+    /// Whether some pool's `warm_for` has run out, so that it should be built again without it.
+    pub fn has_warmed(&self, now: Time) -> bool {
+        self.pools.iter().flat_map(|pool| &pool.formers).any(|former| former.until <= now)
+    }
+}
+
+/// The budget must hold the largest value twice over, or that value could never pass.
+fn buffer_memory(config: &Config, chunked: usize) -> Result<usize, String> {
+    let needed = LEAST_BUFFER_MEMORY.max(2 * config.max_value.max(chunked));
+    match config.buffer_memory {
+        None => Ok(needed.max(DEFAULT_BUFFER_MEMORY)),
+        Some(given) if given >= needed => Ok(given),
+        Some(_) => Err(config.document.error(
+            "buffer_memory",
+            format!(
+                "must be at least {}MiB: 8MiB, and twice the largest value",
+                needed.div_ceil(MIB)
+            ),
+        )),
+    }
+}

@@ -1,0 +1,88 @@
+//! One thread's route tree for a generation.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::Generation;
+use crate::config::Listener;
+use crate::lua::{self, Routes, Script};
+use crate::meter::{Event, Meter, ROUTES};
+use crate::pool::{Server, Servers};
+use crate::protocol::{Reply, Request};
+use crate::route::pool::Site;
+use crate::route::{Explanation, Origin, flushing};
+
+pub struct Tree {
+    pub generation: Arc<Generation>,
+    pub routes: Routes,
+    /// For requests that no prefix claims.
+    pub meter: Arc<Meter>,
+    servers: Vec<Rc<Server>>,
+}
+
+impl Generation {
+    pub(super) fn compile(
+        &self,
+        servers: &mut Servers,
+    ) -> Result<(Routes, Vec<Rc<Server>>), String> {
+        let config = &self.config;
+        let zone = config.zone.as_deref().map(Rc::from);
+        let mut site = Site { servers, zone, marks_tokens: Rc::default(), reached: Vec::new() };
+        let sources = config.sources.clone();
+        let script = config.routes.clone().map(|path| Script {
+            path,
+            read: Rc::new(move |path| sources.read(path)),
+            limits: lua::Limits {
+                memory: config.limits.lua_memory.bytes(),
+                time: config.limits.lua_time.duration(),
+            },
+        });
+        let listeners =
+            config.listeners.iter().map(|it| (it.name.clone(), it.pool.clone())).collect();
+        let routes = lua::compile(script, &self.pools, listeners, &mut site)?;
+        site.reached.sort_by_key(|server| Arc::as_ptr(&server.health));
+        site.reached.dedup_by_key(|server| Arc::as_ptr(&server.health));
+        Ok((routes, site.reached))
+    }
+
+    /// The listener of that name, or the first if there is no name.
+    pub fn origin(&self, listener: Option<&str>) -> Result<Rc<Origin>, String> {
+        let listeners = &self.config.listeners;
+        let found = listeners.iter().find(|it| listener.is_none_or(|name| *it.name == *name));
+        found.map(|listener| Tree::origin(0, listener)).ok_or_else(|| {
+            let (name, known) =
+                (listener.unwrap_or_default(), listeners.iter().map(|it| &*it.name));
+            format!("there is no listener {name:?}; {}", crate::units::suggest(name, known))
+        })
+    }
+}
+
+impl Tree {
+    pub fn new(generation: Arc<Generation>, servers: &mut Servers) -> Result<Rc<Self>, String> {
+        let (routes, servers) = generation.compile(servers)?;
+        Ok(Rc::new(Self { generation, routes, meter: ROUTES.get("default"), servers }))
+    }
+
+    pub fn origin(client: u64, listener: &Listener) -> Rc<Origin> {
+        Rc::new(Origin { client, listener: listener.name.clone(), pool: listener.pool.clone() })
+    }
+
+    pub fn explain(&self, request: &Request, origin: Rc<Origin>) -> Explanation {
+        Explanation::of(&self.routes.root, request, origin)
+    }
+
+    /// `flush_all` on every server of every pool, or of the one pool that the listener is tied to.
+    pub async fn flush(&self, delay: i32, origin: &Origin) -> Reply {
+        Event::Flush.count();
+        let pool = origin.pool.as_deref().and_then(|name| self.generation.pool(name));
+        let servers = self.servers.iter().filter(|server| {
+            pool.is_none_or(|pool| {
+                pool.all_members().any(|it| Arc::ptr_eq(&it.health, &server.health))
+            })
+        });
+        let replies = flushing(join_all(servers.map(|server| server.flush(delay)))).await;
+        replies.into_iter().find(|reply| !reply.is_ok()).unwrap_or_default()
+    }
+}

@@ -1,0 +1,25 @@
+//! shuntly, a memcached proxy. The product is the program; this crate has no other interface.
+//!
+//! A request flows `server -> route -> pool -> (socket | store)`, and imports point that way.
+//! `docs/architecture.md` follows one through.
+
+mod admin;
+mod buffer;
+mod cli;
+mod clock;
+mod config;
+mod generation;
+mod logging;
+mod lua;
+mod meter;
+mod net;
+mod pool;
+mod protocol;
+mod route;
+mod server;
+mod store;
+mod supervisor;
+mod units;
+
+#[doc(hidden)]
+pub use cli::main;

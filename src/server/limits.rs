@@ -1,0 +1,60 @@
+//! What one client may send. The routes that a key takes can lift memcached's limits for it.
+
+use std::rc::Rc;
+
+use crate::clock::Time;
+use crate::generation::Tree;
+use crate::protocol::{Command, Key, Limits, Request};
+use crate::route::digest::MAX_LONG_KEY;
+use crate::route::{Origin, Plan, Traits, Walk};
+
+/// All that a client may send in one command before it has authenticated.
+const STRANGER_BYTES: usize = 2048;
+
+pub struct ClientLimits<'a> {
+    pub tree: &'a Tree,
+    pub origin: &'a Rc<Origin>,
+    pub authenticated: bool,
+}
+
+impl ClientLimits<'_> {
+    #[cold]
+    fn lifted(&self, request: &Request, lifts: impl Fn(&Traits) -> bool) -> bool {
+        let routes = &self.tree.routes;
+        lifts(&routes.all)
+            && match routes.root.plan(request, &mut Walk::new(self.origin, Time::now())) {
+                Plan::Send { .. } => false,
+                Plan::Answered => true,
+                Plan::Call(node) => node.traits.scripted || lifts(&node.traits),
+            }
+    }
+}
+
+impl Limits for ClientLimits<'_> {
+    #[inline]
+    fn max_line(&self) -> usize {
+        if self.authenticated {
+            self.tree.generation.config.limits.max_line.bytes()
+        } else {
+            STRANGER_BYTES
+        }
+    }
+
+    fn allows_long_key(&self, key: &[u8]) -> bool {
+        self.authenticated
+            && key.len() <= MAX_LONG_KEY
+            && self
+                .lifted(&Request::new(Command::Get, Key::new(key)), |traits| traits.takes_long_keys)
+    }
+
+    #[inline]
+    fn allows_value(&self, request: &Request, len: usize) -> bool {
+        match self.authenticated {
+            true => {
+                len <= self.tree.generation.config.max_value
+                    || self.lifted(request, |traits| len <= traits.max_value)
+            }
+            false => len <= STRANGER_BYTES,
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The client side: listeners, workers, connections, and the order of their replies.
+
+mod admission;
+mod client;
+mod control;
+mod limits;
+pub mod listener;
+mod pipeline;
+mod stats;
+mod udp;
+mod worker;
+
+pub use worker::{Order, Workers};

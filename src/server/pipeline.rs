@@ -1,0 +1,443 @@
+//! One client's requests in flight, in the order that their replies must leave.
+//!
+//! Requests on the plain path keep their order on a key by sharing a server connection. Any
+//! other request is *guarded*: it does not start while an earlier one on its key is unfinished,
+//! nor a later one while it is, unless both only read.
+//!
+//! A value that there is no room for is dropped and read again once the client has caught up.
+//! The server connection, which others share, is never made to wait.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::worker::Worker;
+use crate::buffer::{self, Charge, Output};
+use crate::clock::Time;
+use crate::generation::Tree;
+use crate::logging::{limited, printable};
+use crate::meter::{Event, Meter, Outcome};
+use crate::pool::Mailbox;
+use crate::protocol::{Cause, Form, Renderer, Reply, Request};
+use crate::route::{Context, Leaf, Node, Origin, Plan, Walk};
+
+/// A smaller value is always kept; the window bounds what those add up to.
+const DROPPABLE: usize = 1024;
+
+enum State {
+    /// Waits for its turn at `route`, perhaps with what the plain path got.
+    Held {
+        route: Rc<Node>,
+        replay: Option<Box<(Rc<Leaf>, Reply)>>,
+    },
+    Sent {
+        leaf: Rc<Leaf>,
+        fallback: Rc<Node>,
+        on_miss: bool,
+    },
+    Called,
+    Dropped,
+    Done(Reply),
+}
+
+struct Slot {
+    request: Request,
+    form: Form,
+    state: State,
+    started: Time,
+    meter: Option<Rc<Arc<Meter>>>,
+    guarded: bool,
+    writes: bool,
+}
+
+impl Slot {
+    fn conflicts(&self, other: &Self) -> bool {
+        (self.writes || other.writes)
+            && (self.request.key.hash() == other.request.key.hash()
+                || self.request.is_drop()
+                || other.request.is_drop())
+    }
+}
+
+/// What a client lends its pipeline for one turn.
+pub struct Turn<'a> {
+    pub worker: &'a Worker,
+    pub tree: &'a Rc<Tree>,
+    pub origin: &'a Rc<Origin>,
+    pub now: Time,
+    /// How many requests may be in flight, learnt from the sizes of this client's values.
+    pub window: &'a mut usize,
+}
+
+#[derive(Default)]
+pub struct Pipeline {
+    pub mailbox: Rc<Mailbox>,
+    /// The tree that unfinished requests are on, which a reload does not change under them.
+    pub tree: Option<Rc<Tree>>,
+    slots: VecDeque<Slot>,
+    /// The ticket of the first slot.
+    base: u32,
+    mail: Vec<(u32, Reply)>,
+    charge: Charge,
+    /// The size of the values in the slots.
+    bytes: usize,
+    running: usize,
+    held: usize,
+    dropped: usize,
+    guarded: usize,
+    writes: usize,
+    /// When the last request to leave came in.
+    last_started: Time,
+}
+
+impl Pipeline {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.running + self.held == 0
+    }
+
+    /// Whether the first reply waits only for buffer memory.
+    pub fn is_starved(&self) -> bool {
+        self.running == 0 && matches!(self.slots.front(), Some(Slot { state: State::Dropped, .. }))
+    }
+
+    /// Whether a server is about to answer a request that came in with the last one to leave.
+    #[inline]
+    pub fn is_mid_batch(&self) -> bool {
+        self.slots.front().is_some_and(|slot| {
+            matches!(slot.state, State::Sent { .. }) && slot.started == self.last_started
+        })
+    }
+
+    /// Whether another request may start, given the bytes that the client has not yet taken.
+    #[inline]
+    pub fn has_room(&self, turn: &Turn<'_>, unwritten: usize) -> bool {
+        self.held + self.dropped == 0 && self.may_send(turn, unwritten, self.slots.len())
+    }
+
+    #[inline]
+    fn may_send(&self, turn: &Turn<'_>, unwritten: usize, ahead: usize) -> bool {
+        let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
+        ahead + unwritten == 0
+            || (ahead < *turn.window && self.bytes + unwritten < most_bytes && buffer::has_room(0))
+    }
+
+    #[inline]
+    fn push(&mut self, request: Request, form: Form, state: State, started: Time) -> usize {
+        let writes = !request.is_read();
+        self.writes += usize::from(writes);
+        self.bytes += request.value.len();
+        self.slots.push_back(Slot {
+            request,
+            form,
+            state,
+            started,
+            meter: None,
+            guarded: false,
+            writes,
+        });
+        self.charge.set(self.slots.capacity() * size_of::<Slot>());
+        self.slots.len() - 1
+    }
+
+    /// Queues the proxy's own answer behind the earlier replies.
+    pub fn answer(&mut self, reply: Reply, form: Form, now: Time) {
+        self.bytes += reply.data().len();
+        self.push(Request::default(), form, State::Done(reply), now);
+    }
+
+    /// Queues an answer that is still to be worked out.
+    pub fn answer_later(
+        &mut self,
+        reply: impl Future<Output = Reply> + 'static,
+        form: Form,
+        now: Time,
+    ) {
+        let index = self.push(Request::default(), form, State::Called, now);
+        self.spawn(index, reply);
+    }
+
+    /// Starts a request. Returns false if its server is full, and the mailbox will say when not.
+    #[inline]
+    pub fn start(
+        &mut self,
+        request: Request,
+        form: Form,
+        started: Time,
+        turn: &mut Turn<'_>,
+    ) -> bool {
+        if turn.tree.generation.config.hot_keys {
+            turn.worker.sample(&request.key, turn.now);
+        }
+        let index = self.push(request, form, State::Called, started);
+        if self.guarded > 0 && self.must_wait(index) {
+            self.hold(index, turn.tree.routes.root.clone(), None);
+            return true;
+        }
+        self.dispatch(index, turn)
+    }
+
+    #[inline]
+    fn dispatch(&mut self, index: usize, turn: &mut Turn<'_>) -> bool {
+        let (root, slot) = (&turn.tree.routes.root, &mut self.slots[index]);
+        let mut walk = Walk::new(turn.origin, turn.now);
+        let plan = root.plan(&slot.request, &mut walk);
+        slot.meter = walk.meter;
+        let (leaf, fallback, on_miss) = match plan {
+            Plan::Send { leaf, fallback, on_miss } => (leaf, fallback, on_miss),
+            Plan::Call(route) => {
+                self.hold(index, route, None);
+                self.resume_at(index, turn);
+                return true;
+            }
+            Plan::Answered => {
+                self.finish(index, walk.reply.unwrap_or_default(), turn);
+                return true;
+            }
+        };
+        // Here two commands on one key could reach one server by different ways.
+        if turn.tree.generation.aliased || (root.traits.forks && fallback.traits.retries) {
+            if self.must_wait(index) {
+                self.hold(index, fallback, None);
+                return true;
+            }
+            self.guard(index);
+        }
+        let request = &self.slots[index].request;
+        match leaf.send(request, &self.mailbox, self.base.wrapping_add(index as u32), turn.now) {
+            Some(reply) => {
+                self.receive(index, reply, leaf, fallback, on_miss, turn);
+                true
+            }
+            None => {
+                let full = leaf.server.pauses(&request.key, &self.mailbox);
+                self.slots[index].state = State::Sent { leaf, fallback, on_miss };
+                self.running += 1;
+                !full
+            }
+        }
+    }
+
+    fn guard(&mut self, index: usize) {
+        self.guarded += usize::from(!std::mem::replace(&mut self.slots[index].guarded, true));
+    }
+
+    fn hold(&mut self, index: usize, route: Rc<Node>, replay: Option<Box<(Rc<Leaf>, Reply)>>) {
+        self.guard(index);
+        self.held += 1;
+        self.slots[index].state = State::Held { route, replay };
+    }
+
+    /// Whether an earlier request on the same key is unfinished.
+    #[inline]
+    fn must_wait(&self, index: usize) -> bool {
+        let slot = &self.slots[index];
+        let is_in_the_way =
+            |earlier: &Slot| earlier.conflicts(slot) && !matches!(earlier.state, State::Done(_));
+        self.writes > 0 && self.slots.range(..index).any(is_in_the_way)
+    }
+
+    /// Whether a later request on the same key has gone ahead, so that this one cannot go again.
+    fn is_overtaken(&self, index: usize) -> bool {
+        let slot = &self.slots[index];
+        let went = |later: &Slot| {
+            later.conflicts(slot) && !matches!(later.state, State::Held { .. } | State::Dropped)
+        };
+        self.writes > 0 && self.slots.range(index + 1..).any(went)
+    }
+
+    /// Starts, in order, the held and dropped requests whose turn has come.
+    #[inline]
+    pub fn resume(&mut self, turn: &mut Turn<'_>, unwritten: usize) {
+        let mut index = 0;
+        while self.held + self.dropped > 0 && index < self.slots.len() {
+            match self.slots[index].state {
+                State::Held { .. } => self.resume_at(index, turn),
+                State::Dropped
+                    if buffer::has_room(0)
+                        && self.may_send(turn, unwritten, index)
+                        && !self.must_wait(index) =>
+                {
+                    self.dropped -= 1;
+                    self.dispatch(index, turn);
+                }
+                _ => {}
+            }
+            index += 1;
+        }
+    }
+
+    fn resume_at(&mut self, index: usize, turn: &mut Turn<'_>) {
+        if self.must_wait(index) {
+            return;
+        }
+        let State::Held { route, replay } =
+            std::mem::replace(&mut self.slots[index].state, State::Called)
+        else {
+            return;
+        };
+        self.held -= 1;
+        let slot = &self.slots[index];
+        let (request, context) =
+            (slot.request.clone(), Context::new(turn.origin.clone(), slot.started));
+        if let Some((leaf, reply)) = replay.map(|replay| *replay) {
+            if self.is_overtaken(index) {
+                leaf.failed(&request);
+                return self.finish(index, reply, turn);
+            }
+            context.replay(leaf, request.clone(), reply);
+        }
+        context.journey.meter.set(slot.meter.clone());
+        let tree = turn.tree.clone();
+        self.spawn(index, async move {
+            let reply = route.call(&request, &context).await;
+            let (meter, micros) =
+                (context.journey.meter.take(), Time::now().micros_since(context.journey.started));
+            meter.as_deref().unwrap_or(&tree.meter).record(Outcome::of(&request, &reply), micros);
+            reply
+        });
+    }
+
+    fn spawn(&mut self, index: usize, reply: impl Future<Output = Reply> + 'static) {
+        let (mailbox, ticket) = (self.mailbox.clone(), self.base.wrapping_add(index as u32));
+        self.running += 1;
+        tokio::task::spawn_local(async move { mailbox.post(ticket, reply.await) });
+    }
+
+    /// Takes the replies that have come.
+    #[inline]
+    pub fn collect(&mut self, turn: &mut Turn<'_>) {
+        let mut mail = std::mem::take(&mut self.mail);
+        self.mailbox.swap(&mut mail);
+        for (ticket, reply) in mail.drain(..) {
+            let index = ticket.wrapping_sub(self.base) as usize;
+            self.running -= 1;
+            match std::mem::replace(&mut self.slots[index].state, State::Called) {
+                State::Sent { leaf, fallback, on_miss } => {
+                    self.receive(index, reply, leaf, fallback, on_miss, turn)
+                }
+                _ => self.keep(index, reply, turn),
+            }
+        }
+        self.mail = mail;
+    }
+
+    /// Takes a server's reply on the plain path.
+    #[inline]
+    fn receive(
+        &mut self,
+        index: usize,
+        mut reply: Reply,
+        leaf: Rc<Leaf>,
+        fallback: Rc<Node>,
+        on_miss: bool,
+        turn: &mut Turn<'_>,
+    ) {
+        let slot = &self.slots[index];
+        leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
+        if (reply.is_failed() && reply.cause != Cause::Memory) || (on_miss && reply.is_miss()) {
+            self.hold(index, fallback, Some(Box::new((leaf, reply))));
+        } else {
+            self.finish(index, reply, turn);
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
+        let slot = &self.slots[index];
+        let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
+        meter.record(Outcome::of(&slot.request, &reply), turn.now.micros_since(slot.started));
+        self.keep(index, reply, turn);
+    }
+
+    #[inline]
+    fn keep(&mut self, index: usize, mut reply: Reply, turn: &mut Turn<'_>) {
+        let limits = &turn.tree.generation.config.limits;
+        let (len, most_bytes) =
+            (reply.value.as_ref().map_or(0, |value| value.len()), limits.client_bytes.bytes());
+        let is_heavy = len * *turn.window > most_bytes;
+        *turn.window = if is_heavy {
+            (most_bytes / len).max(1)
+        } else {
+            limits.client_requests.min(*turn.window + 1)
+        };
+        let starved = (len > DROPPABLE && !buffer::has_room(0))
+            || (reply.is_failed() && reply.cause == Cause::Memory);
+        if starved || (len > DROPPABLE && index > 0 && self.bytes > 2 * most_bytes) {
+            let request = &self.slots[index].request;
+            if request.command.retrieves()
+                && !request.key.is_empty()
+                && request.is_repeatable()
+                && !reply.won
+                && !self.is_overtaken(index)
+            {
+                Event::Refetch.count();
+                self.dropped += 1;
+                self.guard(index);
+                self.slots[index].state = State::Dropped;
+                return;
+            } else if starved {
+                reply = Reply::failed(Cause::Memory, true);
+            }
+        }
+        self.bytes += reply.data().len();
+        self.slots[index].state = State::Done(reply);
+    }
+
+    /// Fails the requests that wait for memory.
+    pub fn fail_dropped(&mut self) {
+        for slot in self.slots.iter_mut().filter(|slot| matches!(slot.state, State::Dropped)) {
+            slot.state = State::Done(Reply::failed(Cause::Memory, true));
+        }
+        self.dropped = 0;
+    }
+
+    /// Renders the finished requests at the front. Returns whether there were any.
+    #[inline]
+    pub fn render(
+        &mut self,
+        out: &mut Output,
+        renderer: &mut Renderer,
+        read_errors_miss: bool,
+        turn: &Turn<'_>,
+    ) -> bool {
+        let (before, slow) = (self.base, turn.tree.generation.config.log.slow);
+        while let Some(slot @ Slot { state: State::Done(reply), request, .. }) = self.slots.front()
+        {
+            renderer.render(out, request, slot.form, reply, read_errors_miss);
+            if request.key.bytes().len() > 0 {
+                turn.worker.totals.requests[request.command as usize]
+                    [Outcome::of(request, reply) as usize]
+                    .add(1);
+                if slow.is_some_and(|slow| slot.started + slow.duration() < turn.now) {
+                    log_slow(slot, turn);
+                }
+            }
+            self.bytes -= request.value.len() + reply.data().len();
+            self.writes -= usize::from(slot.writes);
+            self.guarded -= usize::from(slot.guarded);
+            (self.last_started, self.base) = (slot.started, self.base.wrapping_add(1));
+            self.slots.pop_front();
+        }
+        self.base != before
+    }
+}
+
+#[cold]
+fn log_slow(slot: &Slot, turn: &Turn<'_>) {
+    let (command, key) = (slot.request.command.name(), &slot.request.key);
+    let millis = turn.now.micros_since(slot.started) / 1000;
+    limited!(
+        warn,
+        command,
+        key = printable(key),
+        listener = &*turn.origin.listener,
+        millis,
+        "slow request"
+    );
+}

@@ -1,0 +1,153 @@
+//! The control thread: it starts the workers, accepts clients, reloads, and stops in good order.
+
+mod members;
+mod reload;
+mod stop;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::runtime::LocalRuntime;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::{JoinHandle, spawn_local};
+
+use self::members::Members;
+use crate::clock::Time;
+use crate::config::{Config, Flags, Sources};
+use crate::generation::{Backing, Generation, Live};
+use crate::net::Address;
+use crate::server::Workers;
+use crate::server::listener::{self, Inherited};
+use crate::{admin, logging};
+
+const POLL: Duration = Duration::from_millis(250);
+
+/// A task that ends when this is dropped.
+struct Task<T>(JoinHandle<T>);
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+struct Supervisor {
+    flags: Flags,
+    live: Arc<Live>,
+    /// The config that the process started with, whose fixed settings still hold.
+    first: Arc<Config>,
+    workers: Rc<Workers>,
+    inherited: Inherited,
+    listeners: HashMap<Address, Task<std::io::Result<()>>>,
+    members: Members,
+    /// The files of the last attempt to load, good or bad.
+    watched: Sources,
+}
+
+/// A runtime for the calling thread.
+pub fn runtime() -> Result<LocalRuntime, String> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    // Counters are kept per thread, so the threads that build trees must not come and go.
+    builder
+        .enable_all()
+        .max_blocking_threads(16)
+        .thread_keep_alive(Duration::from_secs(1 << 30))
+        .thread_stack_size(8 << 20);
+    builder.build_local(Default::default()).map_err(|error| format!("cannot start: {error}"))
+}
+
+pub fn run(flags: Flags) -> Result<(), String> {
+    let inherited = Inherited::take();
+    let descriptors = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+    let config = Arc::new(Config::load(&flags, &Sources::default())?);
+    let _flush_logs = logging::start(config.log.format, config.log.level);
+    let runtime = runtime()?;
+    let result = runtime.block_on(supervise(flags, config, inherited));
+    runtime.shutdown_background();
+    result
+}
+
+async fn supervise(flags: Flags, config: Arc<Config>, inherited: Inherited) -> Result<(), String> {
+    let listen = |kind| signal(kind).map_err(|error| format!("cannot handle signals: {error}"));
+    let (mut hangup, mut terminate) =
+        (listen(SignalKind::hangup())?, listen(SignalKind::terminate())?);
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut supervisor = Supervisor::start(flags, config, inherited).await?;
+    let (mut poll, mut changed) = (tokio::time::interval(POLL), None);
+    poll.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let patient = loop {
+        tokio::select! {
+            _ = hangup.recv() => supervisor.reload().await,
+            _ = terminate.recv() => break true,
+            _ = interrupt.recv() => break false,
+            _ = poll.tick() => supervisor.look_for_changes(&mut changed).await,
+        }
+    };
+    tokio::select! {
+        () = supervisor.stop(patient) => {}
+        _ = interrupt.recv() => {}
+    }
+    Ok(())
+}
+
+impl Supervisor {
+    async fn start(
+        flags: Flags,
+        config: Arc<Config>,
+        inherited: Inherited,
+    ) -> Result<Self, String> {
+        let members = Members::default().follow(&config).await?;
+        let generation = Generation::build(config.clone(), None, &members.found(), Backing::Real)?;
+        let live = Arc::new(Live::new(generation.clone()));
+        let mut supervisor = Self {
+            flags,
+            workers: Rc::new(Workers::start(&live).await?),
+            live: live.clone(),
+            first: config.clone(),
+            inherited,
+            listeners: HashMap::new(),
+            members,
+            watched: config.sources.clone(),
+        };
+        let bound = supervisor.bind(&config)?;
+        if let Some(address) = &config.admin {
+            let socket =
+                listener::bind(address, None, &supervisor.inherited, "--admin (or `--admin off`)")?
+                    .socket;
+            let socket = tokio::net::TcpListener::from_std(socket.into())
+                .map_err(|error| error.to_string())?;
+            spawn_local(admin::serve(socket, live.clone()));
+        }
+        generation.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        supervisor.put_in_service(&generation, None, bound);
+        spawn_local(maintain_stores(live.clone()));
+        live.ready.store(true, Relaxed);
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+        let listen =
+            Vec::from_iter(config.listeners.iter().map(|it| it.address.to_string())).join(" ");
+        let admin = config.admin.as_ref().map_or("off".into(), Address::to_string);
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            listen,
+            admin,
+            threads = config.threads,
+            "ready"
+        );
+        Ok(supervisor)
+    }
+}
+
+/// Reclaims expired items, in steps short enough to keep accepting between them.
+async fn maintain_stores(live: Arc<Live>) {
+    loop {
+        let now = Time::now().seconds();
+        let busy = live.current.load().stores().filter(|(_, store)| store.maintain(now)).count();
+        tokio::time::sleep(if busy > 0 { Duration::from_millis(1) } else { POLL }).await;
+    }
+}

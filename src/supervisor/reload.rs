@@ -1,0 +1,148 @@
+//! Replacing the generation, when files change or a pool's members do.
+//!
+//! Everything that can fail comes first, and changes nothing: loading, binding, and each
+//! worker's build of its tree. Only then is the generation published.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use sd_notify::NotifyState;
+use tokio::task::{spawn_blocking, spawn_local};
+
+use super::{Supervisor, Task};
+use crate::buffer;
+use crate::clock::{Time, unix_seconds};
+use crate::config::{Config, Sources};
+use crate::generation::{Backing, Discovered, Generation};
+use crate::meter::{self, Event};
+use crate::net::Address;
+use crate::pool::keep;
+use crate::server::Order;
+use crate::server::listener::{self, Bound};
+
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    spawn_blocking(work).await.unwrap_or_else(|error| Err(error.to_string()))
+}
+
+impl Supervisor {
+    /// `changed` carries what the last look saw. Files must look the same twice, so that one
+    /// which is still being written is not loaded.
+    pub(super) async fn look_for_changes(&mut self, changed: &mut Option<u64>) {
+        if self.flags.config.is_some() {
+            let watched = self.watched.clone();
+            let seen =
+                off_thread(
+                    move || Ok(Some(watched.on_disk()).filter(|it| *it != watched.loaded())),
+                )
+                .await;
+            let seen = seen.ok().flatten();
+            if std::mem::replace(changed, seen) == seen && seen.is_some() {
+                return self.reload().await;
+            }
+        }
+        let current = self.live.current.load_full();
+        if (self.members.have_changed() || current.has_warmed(Time::now()))
+            && let Err(error) = self.replace(current.config.clone(), self.members.found()).await
+        {
+            Event::DiscoveryFailed.count();
+            crate::logging::limited!(error, error, "cannot apply a change of members");
+        }
+    }
+
+    pub(super) async fn reload(&mut self) {
+        let since = NotifyState::monotonic_usec_now();
+        let _ = since.and_then(|since| sd_notify::notify(&[NotifyState::Reloading, since]));
+        let result = self.load().await;
+        let current = self.live.current.load_full();
+        let mut reloads = self.live.reloads.lock();
+        reloads.error = result.err();
+        if let Some(error) = &reloads.error {
+            Event::ReloadFailed.count();
+            tracing::error!(error, "the new config is refused; the old one keeps serving");
+        } else {
+            Event::Reload.count();
+            reloads.loaded_at = unix_seconds();
+            reloads.needs_restart =
+                [self.first.needs_restart(&current.config), current.needs_restart.clone()].concat();
+            current.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            reloads
+                .needs_restart
+                .iter()
+                .for_each(|setting| tracing::warn!(setting, "this change needs a restart"));
+            tracing::info!(generation = current.number, "reloaded");
+        }
+        let _ = sd_notify::notify(&[NotifyState::Ready]);
+    }
+
+    async fn load(&mut self) -> Result<(), String> {
+        self.watched = Sources::default();
+        let (flags, sources) = (self.flags.clone(), self.watched.clone());
+        let config = Arc::new(off_thread(move || Config::load(&flags, &sources)).await?);
+        let members = self.members.follow(&config).await?;
+        self.replace(config, members.found()).await?;
+        self.members = members;
+        Ok(())
+    }
+
+    async fn replace(&mut self, config: Arc<Config>, found: Discovered) -> Result<(), String> {
+        let previous = self.live.current.load_full();
+        let basis = previous.clone();
+        let generation =
+            off_thread(move || Generation::build(config, Some(&basis), &found, Backing::Real))
+                .await?;
+        let bound = self.bind(&generation.config)?;
+        let prepared = self.workers.prepare(&generation).await;
+        if prepared.is_ok() {
+            self.put_in_service(&generation, Some(&previous), bound);
+        }
+        self.workers.tell(|| Order::Settle);
+        meter::prune();
+        buffer::give_back();
+        prepared
+    }
+
+    /// Opens the sockets of the listeners that are new.
+    pub(super) fn bind(&self, config: &Config) -> Result<Vec<(Address, Bound)>, String> {
+        let new = config.listeners.iter().filter(|it| !self.listeners.contains_key(&it.address));
+        new.map(|it| {
+            Ok((
+                it.address.clone(),
+                listener::bind(&it.address, it.mode, &self.inherited, "--listen")?,
+            ))
+        })
+        .collect()
+    }
+
+    pub(super) fn put_in_service(
+        &mut self,
+        generation: &Arc<Generation>,
+        previous: Option<&Generation>,
+        bound: Vec<(Address, Bound)>,
+    ) {
+        let kept: HashSet<_> = previous
+            .iter()
+            .flat_map(|it| &it.servers)
+            .map(|(health, _)| Arc::as_ptr(health))
+            .collect();
+        for (health, _) in
+            generation.servers.iter().filter(|(health, _)| !kept.contains(&Arc::as_ptr(health)))
+        {
+            spawn_local(keep(Arc::downgrade(health)));
+        }
+        self.live.current.store(generation.clone());
+        generation.commit(previous);
+        self.listeners.retain(|address, _| generation.config.listener(address).is_some());
+        for listener in &generation.config.listeners {
+            if let Err(error) = listener::set_mode(&listener.address, listener.mode) {
+                tracing::warn!(listener = %listener.address, %error, "cannot set the socket's mode");
+            }
+        }
+        for (address, bound) in bound {
+            let serving =
+                listener::serve(bound, address.clone(), self.workers.clone(), self.live.clone());
+            self.listeners.insert(address, Task(spawn_local(serving)));
+        }
+    }
+}
