@@ -226,19 +226,11 @@ fn server(text: &str) -> Option<String> {
     let (place, weight) = rest.rsplit_once(':')?;
     let weight = weight.parse::<u32>().ok().filter(|&weight| weight > 0)?;
     let address = address(place)?;
-    // Where our spelling of the address differs, a name pins the label that twemproxy hashes.
-    let name = name.map(String::from).or_else(|| (address != place).then(|| label(place)));
-    let name = name.map(|name| format!(", name = {}", quote(&name))).unwrap_or_default();
+    // twemproxy hashes a port as it is written, so only a name can keep one such as `011212`.
+    let is_respelled = place.rsplit(':').next() != address.rsplit(':').next();
+    let name = name.or((is_respelled && !address.ends_with(":11211")).then_some(place));
+    let name = name.map(|name| format!(", name = {}", quote(name))).unwrap_or_default();
     Some(format!("  {{ address = {}{name}, weight = {weight} }},\n", quote(&address)))
-}
-
-/// What twemproxy calls a server that has no name. A socket path keeps the colon after it.
-fn label(place: &str) -> String {
-    match place.rsplit_once(':') {
-        _ if place.starts_with('/') => format!("{place}:"),
-        Some((host, port)) if port.parse() == Ok(11211) => host.into(),
-        _ => place.into(),
-    }
 }
 
 fn table_key(name: &str) -> Result<String, String> {
@@ -310,13 +302,13 @@ mod tests {
     #[test]
     fn sockets_and_ipv6_keep_their_labels() {
         let (config, _) =
-            import("a: {listen: /tmp/a 666, servers: ['/run/m:1', '::1:11211:1', '::1:7:1']}");
+            import("a: {listen: /tmp/a 666, servers: ['/run/m:1', '::1:11211:1', '::1:07:1']}");
         assert_eq!(config["listen"][0]["mode"].as_str(), Some("0666"));
         let expected = toml::toml! {
             servers = [
-                { address = "unix:/run/m", name = "/run/m:", weight = 1 },
-                { address = "[::1]:11211", name = "::1", weight = 1 },
-                { address = "[::1]:7", name = "::1:7", weight = 1 },
+                { address = "unix:/run/m", weight = 1 },
+                { address = "[::1]:11211", weight = 1 },
+                { address = "[::1]:7", name = "::1:07", weight = 1 },
             ]
         };
         assert_eq!(config["pools"]["a"]["servers"], expected["servers"]);

@@ -45,6 +45,8 @@ enum Label {
     Address,
     HostAndPort,
     WithoutDefaultPort,
+    /// The same, but a socket's path is followed by a colon, as if a port were to come.
+    Twemproxy,
 }
 
 impl Roster {
@@ -166,9 +168,8 @@ impl Label {
             SpymemcachedKetama if options.variant == Some(Variant::LibmemcachedLabels) => {
                 Label::WithoutDefaultPort
             }
-            Ketama | LibmemcachedConsistent | TwemproxyKetama | TwemproxyModula => {
-                Label::WithoutDefaultPort
-            }
+            Ketama | LibmemcachedConsistent => Label::WithoutDefaultPort,
+            TwemproxyKetama | TwemproxyModula => Label::Twemproxy,
             SpymemcachedKetama | Pymemcache | Dalli | PhpMemcache => Label::HostAndPort,
             Modulo | Jump | SpymemcachedModula | McrouterCh3 | McrouterCrc32 => Label::Unused,
             PythonMemcached | Gomemcache => Label::Unused,
@@ -180,10 +181,12 @@ impl Label {
         if member.name.is_some() || matches!(self, Label::Unused | Label::Address) {
             return member.name.unwrap_or(address).to_owned();
         }
+        let path = address.strip_prefix("unix:").unwrap_or(address);
         match host_and_port(address) {
-            Some((host, "11211")) if self == Label::WithoutDefaultPort => host.to_owned(),
+            Some((host, "11211")) if self != Label::HostAndPort => host.to_owned(),
             Some((host, port)) => format!("{host}:{port}"),
-            None => address.strip_prefix("unix:").unwrap_or(address).to_owned(),
+            None if self == Label::Twemproxy => format!("{path}:"),
+            None => path.to_owned(),
         }
     }
 }

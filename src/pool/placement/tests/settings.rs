@@ -101,6 +101,9 @@ fn a_name_stands_in_for_the_label_of_an_address() {
         ("ketama", "[::1]:11211", "::1"),
         ("dalli", "[::1]:11211", "::1:11211"),
         ("pymemcache", "unix:/run/a:1", "/run/a:1"),
+        ("ketama", "unix:/run/a", "/run/a"),
+        ("twemproxy-ketama", "unix:/run/a", "/run/a:"),
+        ("twemproxy-modula", "unix:/ab", "/ab:"),
     ] {
         let pool = |address, name| {
             let members = [(address, name), ("b:1", None)].map(|(address, name)| Member {
