@@ -23,8 +23,13 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub fn free_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let start = std::process::id() * 977;
-    let ports = std::iter::repeat_with(|| 12_000 + (start + u32::from(NEXT.fetch_add(1, Ordering::Relaxed))) % 20_000);
-    ports.map(|port| port as u16).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+    let ports = std::iter::repeat_with(|| {
+        12_000 + (start + u32::from(NEXT.fetch_add(1, Ordering::Relaxed))) % 20_000
+    });
+    ports
+        .map(|port| port as u16)
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
 }
 
 #[track_caller]
@@ -113,7 +118,11 @@ impl Proxy {
     /// Starts with these flags and no file.
     pub fn with_flags(flags: &[&str]) -> Self {
         let port = free_port();
-        Self::run(tempfile::tempdir().unwrap(), port, &[flags, &["--listen", &format!("127.0.0.1:{port}")]].concat())
+        Self::run(
+            tempfile::tempdir().unwrap(),
+            port,
+            &[flags, &["--listen", &format!("127.0.0.1:{port}")]].concat(),
+        )
     }
 
     /// Starts from `shuntly.toml`, with `lua` as its routes unless that is empty.
@@ -141,7 +150,11 @@ impl Proxy {
         let log = std::fs::File::create(folder.path().join("log")).unwrap();
         let mut proxy = Self { process: Process::spawn(command.stderr(log)), port, admin, folder };
         wait_until("shuntly is ready", || {
-            assert!(proxy.process.0.try_wait().unwrap().is_none(), "shuntly exited: {}", proxy.log());
+            assert!(
+                proxy.process.0.try_wait().unwrap().is_none(),
+                "shuntly exited: {}",
+                proxy.log()
+            );
             proxy.log().contains("ready")
         });
         proxy
@@ -246,15 +259,25 @@ impl Client {
         let mut received = Vec::new();
         let marks = |bytes: &[u8]| bytes.windows(4).filter(|four| four == b"MN\r\n").count();
         while !received.ends_with(b"MN\r\n") || marks(&received) <= marks(expected.as_bytes()) {
-            assert_ne!(self.0.read_until(b'\n', &mut received).unwrap(), 0, "closed after {sent:?}");
+            assert_ne!(
+                self.0.read_until(b'\n', &mut received).unwrap(),
+                0,
+                "closed after {sent:?}"
+            );
         }
-        assert_eq!(String::from_utf8_lossy(&received[..received.len() - 4]), expected, "after {sent:?}");
+        assert_eq!(
+            String::from_utf8_lossy(&received[..received.len() - 4]),
+            expected,
+            "after {sent:?}"
+        );
     }
 
     #[track_caller]
     pub fn set(&mut self, key: &str, value: impl AsRef<[u8]>) -> String {
         let value = value.as_ref();
-        self.send([format!("set {key} 0 0 {}\r\n", value.len()).as_bytes(), value, b"\r\n"].concat());
+        self.send(
+            [format!("set {key} 0 0 {}\r\n", value.len()).as_bytes(), value, b"\r\n"].concat(),
+        );
         self.line()
     }
 
@@ -266,7 +289,9 @@ impl Client {
             let line = self.line();
             match line.split(' ').collect::<Vec<_>>()[..] {
                 ["END"] => return Ok(values),
-                ["VALUE", key, _, len, ..] => values.push((key.into(), self.bytes(len.parse().unwrap()))),
+                ["VALUE", key, _, len, ..] => {
+                    values.push((key.into(), self.bytes(len.parse().unwrap())))
+                }
                 _ => return Err(line),
             }
             assert_eq!(self.line(), "");
@@ -283,7 +308,11 @@ impl Client {
     /// One numeric field of `stats`.
     pub fn stat(&mut self, name: &str) -> u64 {
         self.send("stats\r\n");
-        let lines = Vec::from_iter(std::iter::repeat_with(|| self.line()).take_while(|line| line != "END"));
-        lines.iter().find_map(|line| line.strip_prefix(&format!("STAT {name} "))?.parse().ok()).unwrap()
+        let lines =
+            Vec::from_iter(std::iter::repeat_with(|| self.line()).take_while(|line| line != "END"));
+        lines
+            .iter()
+            .find_map(|line| line.strip_prefix(&format!("STAT {name} "))?.parse().ok())
+            .unwrap()
     }
 }

@@ -1,0 +1,161 @@
+//! A fleet that another program filled keeps its keys behind shuntly, and the other way round.
+
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+
+use crate::program::{finish, run};
+use crate::support::{Client, Memcached, Process, Proxy, SHUNTLY, free_port, wait_until};
+
+const KEYS: usize = 10_000;
+
+fn fleet() -> [Memcached; 5] {
+    [(); 5].map(|()| Memcached::start())
+}
+
+/// In batches, with the values that `ketama.php` uses.
+fn items(prefix: &str) -> Vec<Vec<(String, String)>> {
+    let keys = (1..=KEYS).map(|number| format!("{prefix}:{number}"));
+    let items = Vec::from_iter(keys.map(|key| (key.clone(), key.chars().rev().collect())));
+    items.chunks(100).map(Vec::from).collect()
+}
+
+fn write(mut client: Client, prefix: &str) {
+    for batch in items(prefix) {
+        let set = |(key, value): &(String, String)| {
+            format!("set {key} 0 0 {}\r\n{value}\r\n", value.len())
+        };
+        client.send(String::from_iter(batch.iter().map(set)));
+        batch.iter().for_each(|_| assert_eq!(client.line(), "STORED"));
+    }
+}
+
+fn hits(mut client: Client, prefix: &str) -> usize {
+    let count = |batch: Vec<(String, String)>| {
+        client.send(format!(
+            "get{}\r\n",
+            String::from_iter(batch.iter().map(|(key, _)| format!(" {key}")))
+        ));
+        let found = client.values().unwrap();
+        batch
+            .into_iter()
+            .filter(|(key, value)| found.contains(&(key.clone(), value.clone().into())))
+            .count()
+    };
+    items(prefix).into_iter().map(count).sum()
+}
+
+/// Hits would prove little if one server had every key.
+fn assert_spread(servers: &[Memcached]) {
+    let counts = Vec::from_iter(servers.iter().map(|server| server.client().stat("curr_items")));
+    assert!(counts.iter().all(|&count| count > 500), "{counts:?}");
+}
+
+#[test]
+fn php_in_libketama_mode() {
+    for weights in [[1; 5], [1, 2, 3, 1, 5]] {
+        let servers = fleet();
+        let weighted = || servers.iter().zip(weights);
+        let list = String::from_iter(
+            weighted().map(|(server, weight)| format!(" {}:{weight}", server.port)),
+        );
+        let php = |action| run(&format!("php ketama.php {action} {KEYS}{list}"), &[]).printed();
+        let entry = |(server, weight): (&Memcached, _)| {
+            format!("{{ address = {:?}, weight = {weight} }},", server.address())
+        };
+        let entries = String::from_iter(weighted().map(entry));
+        let proxy = |placement: &str| {
+            Proxy::start(
+                &format!(
+                    "[pools.main]\nservers = [{entries}]\nplacement = {placement:?}\ntimeout = \"30s\""
+                ),
+                "",
+            )
+        };
+
+        let ketama = proxy("ketama");
+        php("write old");
+        assert_eq!(hits(ketama.client(), "old"), KEYS);
+        write(ketama.client(), "new");
+        assert_eq!(php("read new"), format!("{KEYS}\n"));
+        assert_spread(&servers);
+        assert!(hits(proxy("rendezvous").client(), "old") < KEYS / 2);
+    }
+}
+
+fn twemproxy(config: &Path, port: u16) -> Process {
+    // Debian puts it outside an ordinary user's path.
+    let path = format!("{}:/usr/sbin", std::env::var("PATH").unwrap());
+    let mut command = Command::new("nutcracker");
+    command.env("PATH", path).args(["-a", "127.0.0.1", "-s", &free_port().to_string()]);
+    command.arg("-c").arg(config).arg("-o").arg(config.with_extension("log"));
+    let process = Process::spawn(command.arg("-p").arg(config.with_extension("pid")));
+    wait_until("twemproxy listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    process
+}
+
+/// Runs twemproxy and shuntly side by side on one pool. Returns the importer's notes.
+fn swap_with_twemproxy(settings: &str, servers: &[String]) -> String {
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let config = folder.path().join("nutcracker.yml");
+    let servers = String::from_iter(servers.iter().map(|server| format!("   - {server}\n")));
+    let yaml = format!(
+        "alpha:\n  listen: 127.0.0.1:{port}\n  timeout: 30000\n{settings}  servers:\n{servers}"
+    );
+    std::fs::write(&config, yaml).unwrap();
+    let _twemproxy = twemproxy(&config, port);
+
+    let imported = finish(Command::new(SHUNTLY).args(["import", "twemproxy"]).arg(&config));
+    let notes = imported.err.clone();
+    let toml = imported.printed().replace(&format!(":{port}\""), ":${PORT}\"");
+    let proxy = Proxy::with_files(&[("shuntly.toml", &toml)]);
+    for (writer, reader, prefix) in [(port, proxy.port, "old"), (proxy.port, port, "new")] {
+        for prefix in [prefix.into(), format!("{{{prefix}}}é")] {
+            write(Client::connect(writer), &prefix);
+            assert_eq!(hits(Client::connect(reader), &prefix), KEYS, "{prefix} under {settings}");
+        }
+    }
+    notes
+}
+
+#[test]
+fn twemproxy_with_its_defaults() {
+    let servers = fleet();
+    let entries = Vec::from_iter(servers.iter().map(|server| format!("{}:1", server.address())));
+    assert_eq!(swap_with_twemproxy("", &entries), "");
+    assert_spread(&servers);
+}
+
+#[test]
+fn twemproxy_with_names_weights_and_tags() {
+    for (distribution, hash) in [("ketama", "murmur"), ("modula", "md5")] {
+        let servers = fleet();
+        let suffixes = ["1 zulu", "3", "2 b", "1 alpha", "4"];
+        let entries = servers
+            .iter()
+            .zip(suffixes)
+            .map(|(server, rest)| format!("{}:{rest}", server.address()));
+        let settings = format!(
+            "  distribution: {distribution}\n  hash: {hash}\n  hash_tag: \"{{}}\"\n  auto_eject_hosts: true\n  backlog: 64\n"
+        );
+        let notes = swap_with_twemproxy(&settings, &Vec::from_iter(entries));
+        assert!(notes.contains("auto_eject_hosts") && notes.contains("backlog"), "{notes}");
+        assert_spread(&servers);
+    }
+}
+
+#[test]
+fn twemproxy_with_unix_servers() {
+    let folder = tempfile::tempdir().unwrap();
+    // memcached may drop its privileges before it makes a socket.
+    std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+    let paths = ["a", "b", "c"].map(|name| folder.path().join(name));
+    let _servers = paths.each_ref().map(|path| {
+        let mut command = Command::new(std::env::var("MEMCACHED").unwrap_or("memcached".into()));
+        let process = Process::spawn(command.args(["-u", "nobody", "-t", "1", "-s"]).arg(path));
+        wait_until("memcached listens", || UnixStream::connect(path).is_ok());
+        process
+    });
+    swap_with_twemproxy("", &paths.map(|path| format!("{}:1", path.display())));
+}
