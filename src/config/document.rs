@@ -35,7 +35,7 @@ impl Document {
         let name = document.name.clone();
         let describe = |error: toml::de::Error| {
             let line = line_of(error.span().map_or(0, |span| span.start));
-            format!("{name}:{line}: {}", with_suggestion(error.message()))
+            format!("{name}:{line}: {}", reword(error.message()))
         };
         let mut table = DeTable::parse(text).map_err(describe)?;
         for (key, value) in table.get_mut().iter_mut() {
@@ -101,6 +101,34 @@ impl Document {
             .filter_map(|(key, (_, leaf))| Some((key.as_str(), leaf.as_deref()?)))
             .collect()
     }
+}
+
+/// serde's message, in the file's terms and not Rust's.
+fn reword(message: &str) -> String {
+    let unknown_key = |message: &str| {
+        Some(message.strip_prefix("unknown field `")?.split_once('`')?.0.to_owned())
+    };
+    let is_top_level = |key: &String| {
+        let alone = File::deserialize(toml::Table::from_iter([(key.clone(), true.into())]));
+        alone.err().is_none_or(|error| unknown_key(error.message()).is_none())
+    };
+    if let Some(key) = unknown_key(message).filter(is_top_level) {
+        return format!("unknown key `{key}` in this table; move it above the first table");
+    }
+    let Some((found, expected)) =
+        message.rsplit_once(", expected ").filter(|_| message.starts_with("invalid "))
+    else {
+        return with_suggestion(message);
+    };
+    let expected = match expected {
+        "usize" | "u32" => "a whole number, 0 or more, without quotes",
+        "f64" => "a number without quotes",
+        "a boolean" => "true or false, without quotes",
+        "a sequence" => "a list: `[\"a\", \"b\"]`, or for tables `[[name]]`",
+        _ if expected.starts_with("struct ") || expected == "a map" => "a table",
+        _ => expected,
+    };
+    format!("{found}, expected {expected}")
 }
 
 /// Replaces `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`, and a lone `$` is itself.
