@@ -36,6 +36,8 @@ const STARVED_RETRY: Duration = Duration::from_millis(10);
 const STARVED_PATIENCE: Duration = Duration::from_secs(3);
 /// When memory is short, a client that holds some must move `LARGE` bytes in this time.
 const STALL: Duration = Duration::from_secs(1);
+/// A stop spares a connection this young: its first request may not have been read yet.
+const YOUTH: Duration = Duration::from_millis(250);
 
 static NEXT_ID: AtomicU64 = AtomicU64::new(1);
 
@@ -232,6 +234,7 @@ impl Client {
             }
             Poll::Pending
                 if !(self.worker.stopping.get()
+                    && Time::now() >= self.opened + YOUTH
                     && self.input.is_empty()
                     && pipeline.is_empty()) =>
             {

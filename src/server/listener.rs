@@ -1,5 +1,6 @@
 //! Listening sockets: binding them, or adopting systemd's, and accepting from them.
 
+use std::cell::Cell;
 use std::fs::Permissions;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -24,8 +25,8 @@ use crate::net::Address;
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
 
-/// The sockets that systemd passed in.
-pub struct Inherited(Vec<Socket>);
+/// The sockets that systemd passed in, and whether each has been asked for.
+pub struct Inherited(Vec<(Socket, Cell<bool>)>);
 
 impl Inherited {
     /// Edits the environment, so it must come before any thread starts.
@@ -36,7 +37,16 @@ impl Inherited {
             let stream = tcp.or_else(|| Some(passed.take_unix_listener(index).ok()??.into()));
             stream.or_else(|| Some(passed.take_udp_socket(index).ok()??.into()))
         };
-        Self((0..64).filter_map(socket).collect())
+        Self((0..64).filter_map(socket).map(|socket| (socket, Cell::new(false))).collect())
+    }
+
+    pub fn unused(&self) -> impl Iterator<Item = String> {
+        let unused = self.0.iter().filter(|(_, used)| !used.get());
+        unused.filter_map(|(socket, _)| {
+            let address = socket.local_addr().ok()?;
+            let path = address.as_pathname().map(|path| path.display().to_string());
+            path.or(address.as_socket().map(|it| it.to_string()))
+        })
     }
 
     /// A copy, so that the socket outlives a listener that a reload removes and adds again.
@@ -44,7 +54,7 @@ impl Inherited {
         let same_ip = |a: SocketAddr, b: SocketAddr| {
             a == b || (a.port() == b.port() && a.ip().is_unspecified() && b.ip().is_unspecified())
         };
-        let matches = |socket: &&Socket| {
+        let matches = |socket: &Socket| {
             let Ok(bound) = socket.local_addr() else { return false };
             let same = match bound.as_socket().zip(address.as_socket()) {
                 Some((a, b)) => same_ip(a, b),
@@ -54,7 +64,9 @@ impl Inherited {
             };
             same && socket.r#type().is_ok_and(|it| it == kind)
         };
-        self.0.iter().find(matches).map(Socket::try_clone)
+        let (socket, used) = self.0.iter().find(|(socket, _)| matches(socket))?;
+        used.set(true);
+        Some(socket.try_clone())
     }
 }
 

@@ -24,19 +24,20 @@ impl Supervisor {
         }
         let (now, deadline) = (Instant::now(), shutdown.deadline.duration());
         self.listeners.clear();
-        self.workers.tell(|| Order::Stop);
         let drained = async {
             // The first pause lets the listeners' tasks end, and so remove their socket files.
             sleep(Duration::from_millis(1)).await;
             while self.workers.clients() > 0 {
-                sleep(Duration::from_millis(5)).await;
+                // Again and again, for the clients that were too young the last time.
+                self.workers.tell(|| Order::Stop);
+                sleep(Duration::from_millis(20)).await;
             }
         };
         // The last quarter is kept for the missed-write logs.
         if timeout_at(now + deadline / 4 * 3, drained).await.is_err() {
             tracing::warn!(
                 clients = self.workers.clients(),
-                "closing clients that have not finished"
+                "the deadline is near; closing clients that have not finished"
             );
         }
         let behind =
