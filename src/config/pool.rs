@@ -1,5 +1,6 @@
 //! A `[pools.NAME]` table, checked.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio_rustls::TlsConnector;
@@ -84,7 +85,12 @@ impl Pool {
     }
 
     /// How to reach one of its servers. `discovered_as` is the host that an SRV record named.
-    pub fn remote(&self, server: &Server, discovered_as: Option<&str>) -> Result<Remote, String> {
+    pub fn remote(
+        &self,
+        server: &Server,
+        discovered_as: Option<&str>,
+        nameservers: &[SocketAddr],
+    ) -> Result<Remote, String> {
         let settings = &self.settings;
         let tls = self.tls.as_ref().map(|(connector, fingerprint)| {
             let host = match &server.address.0 {
@@ -103,6 +109,7 @@ impl Pool {
         });
         Ok(Remote {
             address: server.address.0.clone(),
+            nameservers: nameservers.to_vec(),
             timeout: settings.timeout.duration(),
             connections: settings.connections,
             max_requests: settings.max_requests,

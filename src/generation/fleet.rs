@@ -3,6 +3,7 @@
 //! its pool's name.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::Generation;
@@ -26,6 +27,7 @@ pub enum Backing {
 pub struct Fleet<'a> {
     previous: Option<&'a Generation>,
     backing: Backing,
+    nameservers: Vec<SocketAddr>,
     /// The previous generation's members and this one's, by address.
     known: HashMap<String, Vec<Member>>,
     endpoints: HashMap<String, Vec<*const Endpoint>>,
@@ -34,13 +36,25 @@ pub struct Fleet<'a> {
 }
 
 impl<'a> Fleet<'a> {
-    pub fn new(previous: Option<&'a Generation>, backing: Backing) -> Self {
+    pub fn new(
+        previous: Option<&'a Generation>,
+        backing: Backing,
+        nameservers: Vec<SocketAddr>,
+    ) -> Self {
         let mut known: HashMap<_, Vec<_>> = HashMap::new();
         for member in previous.iter().flat_map(|it| &it.pools).flat_map(Pool::all_members) {
             known.entry(member.health.address.clone()).or_default().push(member.clone());
         }
         let (endpoints, servers) = Default::default();
-        Self { previous, backing, known, endpoints, servers, needs_restart: Vec::new() }
+        Self {
+            previous,
+            backing,
+            nameservers,
+            known,
+            endpoints,
+            servers,
+            needs_restart: Vec::new(),
+        }
     }
 
     pub fn is_aliased(&self) -> bool {
@@ -114,7 +128,7 @@ impl<'a> Fleet<'a> {
             (Server { name: found.name.clone(), ..found.address.clone().into() }, host)
         });
         let members = listed.chain(discovered).map(|(server, host)| {
-            let endpoint = self.endpoint(config.remote(&server, host)?)?;
+            let endpoint = self.endpoint(config.remote(&server, host, &self.nameservers)?)?;
             Ok(self.member(server.address.0.to_string(), endpoint, config, Some(server)))
         });
         members.collect()

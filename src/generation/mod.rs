@@ -52,7 +52,7 @@ impl Generation {
         discovered: &Discovered,
         backing: Backing,
     ) -> Result<Arc<Self>, String> {
-        let mut fleet = Fleet::new(previous, backing);
+        let mut fleet = Fleet::new(previous, backing, config.nameservers.clone());
         let pools = config.pools.iter().map(|pool| {
             let found = discovered.get(&pool.name).map_or(&[][..], Vec::as_slice);
             fleet

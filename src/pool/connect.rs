@@ -1,6 +1,7 @@
 //! How a server is reached, and the opening of a connection to it.
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+use super::discovery::resolve;
 use crate::net::{Address, Stream};
 use crate::store::Store;
 
@@ -36,6 +38,8 @@ impl Endpoint {
 #[derive(Clone, PartialEq)]
 pub struct Remote {
     pub address: Address,
+    /// Empty for the system's resolver.
+    pub nameservers: Vec<SocketAddr>,
     pub timeout: Duration,
     pub connections: usize,
     pub max_requests: usize,
@@ -89,7 +93,8 @@ impl Remote {
         let stream: Stream = match &self.address {
             Address::Unix(path) => Box::new(UnixStream::connect(path).await?),
             Address::Tcp(host, port) | Address::Udp(host, port) => {
-                let stream = TcpStream::connect((host.as_str(), *port)).await?;
+                let found = resolve(host, *port, &self.nameservers).await?;
+                let stream = TcpStream::connect(found.as_slice()).await?;
                 stream.set_nodelay(true)?;
                 let socket = SockRef::from(&stream);
                 socket

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
@@ -147,30 +148,25 @@ impl Roster {
 pub struct Discovery {
     source: Source,
     resolver: TokioResolver,
-    grace: Duration,
     roster: Roster,
 }
 
 impl Discovery {
     /// Uses the system's name servers if none are given.
-    pub fn new(
-        source: Source,
-        nameservers: &[SocketAddr],
-        grace: Duration,
-    ) -> Result<Discovery, String> {
+    pub fn new(source: Source, nameservers: &[SocketAddr]) -> Result<Discovery, String> {
         let resolver = resolver(nameservers)
             .map_err(|error| format!("{source}: cannot set up a DNS resolver: {error}"))?;
-        Ok(Discovery { source, resolver, grace, roster: Roster::default() })
+        Ok(Discovery { source, resolver, roster: Roster::default() })
     }
 
     /// Asks again. On an error the members stay as they were.
-    pub async fn refresh(&mut self, now: Instant) -> Result<(), String> {
+    pub async fn refresh(&mut self, now: Instant, grace: Duration) -> Result<(), String> {
         let seen = match &self.source {
             Source::Dns(host, port) => self.hosts(host, *port).await,
             Source::Srv(name) => self.services(name).await,
             Source::ElastiCache(host, port) => self.cluster(host, *port).await,
         };
-        seen.and_then(|seen| self.roster.merge(seen, now, self.grace))
+        seen.and_then(|seen| self.roster.merge(seen, now, grace))
             .map_err(|cause| format!("{}: {cause}", self.source))
     }
 
@@ -251,6 +247,20 @@ impl Discovery {
             Err(error) => Err(error),
         }
     }
+}
+
+/// A server's addresses as of now, from these name servers or else as the system finds them.
+pub async fn resolve(
+    host: &str,
+    port: u16,
+    nameservers: &[SocketAddr],
+) -> io::Result<Vec<SocketAddr>> {
+    if nameservers.is_empty() || host.parse::<IpAddr>().is_ok() {
+        return Ok(tokio::net::lookup_host((host, port)).await?.collect());
+    }
+    let resolver = resolver(nameservers).map_err(io::Error::other)?;
+    let found = resolver.lookup_ip(host).await.map_err(io::Error::other)?;
+    Ok(found.iter().map(|ip| SocketAddr::new(ip, port)).collect())
 }
 
 fn resolver(nameservers: &[SocketAddr]) -> Result<TokioResolver, NetError> {

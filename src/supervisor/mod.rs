@@ -102,7 +102,7 @@ impl Supervisor {
         config: Arc<Config>,
         inherited: Inherited,
     ) -> Result<Self, String> {
-        let members = Members::default().follow(&config).await?;
+        let members = Members::default().follow(&config, None).await?;
         let generation = Generation::build(config.clone(), None, &members.found(), Backing::Real)?;
         let live = Arc::new(Live::new(generation.clone()));
         let mut supervisor = Self {
@@ -123,6 +123,12 @@ impl Supervisor {
             let socket = tokio::net::TcpListener::from_std(socket.into())
                 .map_err(|error| error.to_string())?;
             spawn_local(admin::serve(socket, live.clone()));
+        }
+        for address in supervisor.inherited.unused() {
+            tracing::warn!(
+                address,
+                "no listener has the address of an inherited socket; its clients will wait"
+            );
         }
         generation.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         supervisor.put_in_service(&generation, None, bound);

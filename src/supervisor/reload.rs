@@ -26,6 +26,11 @@ async fn off_thread<T: Send + 'static>(
     spawn_blocking(work).await.unwrap_or_else(|error| Err(error.to_string()))
 }
 
+fn shares_port(a: &Address, b: &Address) -> bool {
+    use Address::{Tcp, Udp};
+    matches!((a, b), (Tcp(_, a), Tcp(_, b)) | (Udp(_, a), Udp(_, b)) if a == b)
+}
+
 impl Supervisor {
     /// `changed` carries what the last look saw. Files must look the same twice, so that one
     /// which is still being written is not loaded.
@@ -80,8 +85,9 @@ impl Supervisor {
         self.watched = Sources::default();
         let (flags, sources) = (self.flags.clone(), self.watched.clone());
         let config = Arc::new(off_thread(move || Config::load(&flags, &sources)).await?);
-        let members = self.members.follow(&config).await?;
-        self.replace(config, members.found()).await?;
+        let members = self.members.follow(&config, Some(&self.live.current.load_full())).await?;
+        self.replace(config.clone(), members.found()).await?;
+        members.retime(&config);
         self.members = members;
         Ok(())
     }
@@ -105,12 +111,22 @@ impl Supervisor {
 
     /// Opens the sockets of the listeners that are new.
     pub(super) fn bind(&self, config: &Config) -> Result<Vec<(Address, Bound)>, String> {
-        let new = config.listeners.iter().filter(|it| !self.listeners.contains_key(&it.address));
-        new.map(|it| {
-            Ok((
-                it.address.clone(),
-                listener::bind(&it.address, it.mode, &self.inherited, "--listen")?,
-            ))
+        let listeners = config.listeners.iter().enumerate();
+        let new = listeners.filter(|(_, it)| !self.listeners.contains_key(&it.address));
+        new.map(|(index, it)| {
+            let bound =
+                listener::bind(&it.address, it.mode, &self.inherited, "--listen or `address`");
+            let bound = bound.map_err(|mut cause| {
+                if self.listeners.keys().any(|own| shares_port(own, &it.address)) {
+                    cause +=
+                        "; if it overlaps a listener that is open, this change needs a restart";
+                }
+                match self.flags.config.is_some() && self.flags.listen.is_empty() {
+                    true => config.document.error(&format!("listen.{index}.address"), cause),
+                    false => cause,
+                }
+            });
+            Ok((it.address.clone(), bound?))
         })
         .collect()
     }
