@@ -1,0 +1,6 @@
+apiVersion: 1
+providers:
+  - name: shuntly
+    type: file
+    options:
+      path: /dashboards

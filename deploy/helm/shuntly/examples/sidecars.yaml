@@ -1,0 +1,3 @@
+# Only the cache nodes, for Pods like deploy/kubernetes/sidecar.yaml.
+proxy:
+  enabled: false

@@ -1,0 +1,52 @@
+{{/* Short enough for "-nodes" and the hash that a StatefulSet adds to its Pods' labels. */}}
+{{- define "shuntly.name" -}}
+{{- ternary .Release.Name (printf "%s-shuntly" .Release.Name) (contains "shuntly" .Release.Name) | trunc 46 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "shuntly.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end -}}
+
+{{- define "shuntly.srv" -}}
+_memcache._tcp.{{ include "shuntly.name" . }}-nodes.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}.
+{{- end -}}
+
+{{/* This and the next two take a list: the chart's context and "proxy" or "nodes". */}}
+{{- define "shuntly.selector" -}}
+app.kubernetes.io/name: shuntly
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end -}}
+
+{{- define "shuntly.labels" -}}
+{{ include "shuntly.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end -}}
+
+{{- define "shuntly.pod" -}}
+{{- $values := (first .).Values -}}
+automountServiceAccountToken: false
+# A Service named shuntly would otherwise fill the Pod with SHUNTLY_* variables.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: { type: RuntimeDefault }
+topologySpreadConstraints:
+  - topologyKey: kubernetes.io/hostname
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "shuntly.selector" . | nindent 8 }}
+imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+{{ pick (get $values (last .)) "nodeSelector" "tolerations" "affinity" | toYaml }}
+{{- end -}}
+
+{{- define "shuntly.confined" -}}
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+capabilities: { drop: [ALL] }
+{{- end -}}

@@ -1,0 +1,69 @@
+{{- if .Values.nodes.enabled }}
+{{- $nodes := .Values.nodes }}
+{{- $part := list . "nodes" }}
+{{- $name := printf "%s-nodes" (include "shuntly.name" .) }}
+{{- $memory := dict "memory" (printf "%dMi" (add $nodes.memory (div $nodes.memory 4) 192)) }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $name }}
+  labels: {{- include "shuntly.labels" $part | nindent 4 }}
+spec:
+  serviceName: {{ $name }}
+  replicas: {{ $nodes.replicas }}
+  podManagementPolicy: Parallel
+  # Lets every proxy find a replaced node before the next one goes.
+  minReadySeconds: 30
+  selector:
+    matchLabels: {{- include "shuntly.selector" $part | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "shuntly.labels" $part | nindent 8 }}
+      annotations: {{ toJson $nodes.podAnnotations }}
+    spec:
+      {{- include "shuntly.pod" $part | nindent 6 }}
+      containers:
+        - name: {{ $nodes.engine }}
+          {{- if eq $nodes.engine "memcached" }}
+          image: {{ quote $nodes.memcachedImage }}
+          args: [-m, "{{ int $nodes.memory }}", -t, "{{ $nodes.threads }}", -c, "8192"]
+          {{- else }}
+          image: {{ include "shuntly.image" . | quote }}
+          args:
+            - --listen=0.0.0.0:11211
+            - --admin=0.0.0.0:9150
+            - --memory={{ int $nodes.memory }}
+            - --threads={{ $nodes.threads }}
+            - --log-format=json
+          {{- end }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          ports:
+            - { name: memcache, containerPort: 11211 }
+          readinessProbe:
+            tcpSocket: { port: memcache }
+            periodSeconds: 2
+          resources: {{ $nodes.resources | default (dict "requests" $memory "limits" $memory) | toJson }}
+          securityContext: {{- include "shuntly.confined" . | nindent 12 }}
+---
+# Headless, so that DNS has an SRV record for each Pod, under a name that outlives its address.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "shuntly.labels" $part | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "shuntly.selector" $part | nindent 4 }}
+  ports:
+    - { name: memcache, port: 11211, targetPort: memcache }
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $name }}
+  labels: {{- include "shuntly.labels" $part | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {{- include "shuntly.selector" $part | nindent 6 }}
+{{- end }}

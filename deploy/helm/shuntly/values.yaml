@@ -1,0 +1,61 @@
+image:
+  # Build deploy/Dockerfile and push it to a registry that the cluster can reach.
+  repository: shuntly
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+clusterDomain: cluster.local
+
+proxy:
+  # False leaves only the cache nodes, for applications that run shuntly as a sidecar.
+  enabled: true
+  # Deployment, or DaemonSet for one proxy on each node that serves only that node's Pods.
+  kind: Deployment
+  replicas: 2
+  threads: 2
+  # Seconds that a stopping proxy still accepts, while the Service drops it.
+  shutdownDelay: 5
+  # Networks that may connect. Empty allows all.
+  allow: []
+  # TOML for the top of the file, such as `read_errors = "miss"`.
+  settings: ""
+  # TOML for [pools.main], the pool of the cache nodes.
+  pool: |
+    timeout = "250ms"
+  # TOML for the end of the file: more [pools.NAME] and [[listen]] tables, or [limits].
+  tables: ""
+  # The route script. Needed when there are several pools.
+  routes: ""
+  # Modules for the script to `require`, by file name.
+  modules: {}
+  env: []
+  # For Secrets that hold certificates or users.
+  volumes: []
+  volumeMounts: []
+  resources:
+    requests: { cpu: 250m, memory: 64Mi }
+    limits: { memory: 384Mi }
+  podAnnotations:
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9150"
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+nodes:
+  # False leaves only the proxy. Give `servers` or `discover` in proxy.pool.
+  enabled: true
+  # memcached, or shuntly for its embedded store.
+  engine: memcached
+  memcachedImage: memcached:1.6-alpine
+  replicas: 3
+  threads: 2
+  # MiB for items on each node.
+  memory: 256
+  # Default: `memory`, a quarter more and 192 MiB, as both request and limit.
+  resources: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}

@@ -1,0 +1,82 @@
+# Only ShuntlyDown depends on how shuntly is scraped: it expects the job's name to hold "shuntly".
+groups:
+  - name: shuntly
+    rules:
+      - alert: ShuntlyDown
+        expr: up{job=~".*shuntly.*"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+
+      - alert: ShuntlyRequestsFailing
+        expr: |
+          sum by (job, instance) (rate(shuntly_requests_total{result="error"}[5m]))
+            / sum by (job, instance) (rate(shuntly_requests_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} fails {{ $value | humanizePercentage }} of requests."
+
+      - alert: ShuntlyServerDown
+        expr: count by (job, server) (shuntly_server_up == 0)
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.server }} is down for {{ $value }} of the proxies."
+
+      - alert: ShuntlyServerFlapping
+        expr: max by (job, server) (increase(shuntly_server_state_changes_total[15m])) > 6
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.server }} keeps going down and coming back."
+
+      - alert: ShuntlyPoolSlow
+        expr: |
+          histogram_quantile(0.99,
+            sum by (job, pool, le) (rate(shuntly_pool_latency_seconds_bucket[5m]))) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over 1% of requests to pool {{ $labels.pool }} take more than 50 ms."
+
+      - alert: ShuntlyWritesForgotten
+        expr: sum by (job, server) (increase(shuntly_server_forgotten_writes_total[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.server }} missed more writes than its log holds, and may serve old values."
+
+      - alert: ShuntlyConfigRefused
+        expr: shuntly_config_ok == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} refused its new config and would not start again with it."
+
+      - alert: ShuntlyNeedsRestart
+        expr: shuntly_config_needs_restart > 0
+        for: 1h
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.instance }} has changed settings that only a restart applies."
+
+      - alert: ShuntlyDiscoveryFailing
+        expr: rate(shuntly_discovery_failures_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot refresh a pool's members and keeps the last list."
+
+      - alert: ShuntlyLuaErrors
+        expr: rate(shuntly_lua_errors_total[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The route script of {{ $labels.instance }} fails requests; its log gives the line."
+
+      - alert: ShuntlyBuffersFull
+        expr: shuntly_buffer_bytes / shuntly_buffer_limit_bytes > 0.9
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is short of buffer_memory, so its clients wait."

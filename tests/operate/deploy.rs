@@ -1,0 +1,194 @@
+//! The files in `deploy/` and `config/`, each judged by the tool that reads it.
+
+use std::io::{Read, Write};
+use std::process::{Command, Stdio};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::rig::*;
+use crate::support::*;
+
+const CHART: &str = "deploy/helm/shuntly";
+
+fn tool(program: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(repository("")).args(arguments);
+    command
+}
+
+fn manifests(yaml: &str) -> Vec<Value> {
+    serde_norway::Deserializer::from_str(yaml).map(|it| Value::deserialize(it).unwrap()).collect()
+}
+
+/// Checks the config that the manifests hold, if there is one, and returns it.
+fn check_config_map(manifests: &[Value]) -> Option<String> {
+    let data = manifests.iter().find(|it| it["kind"] == "ConfigMap")?["data"].as_object().unwrap();
+    let folder =
+        folder(&Vec::from_iter(data.iter().map(|(name, text)| (&**name, text.as_str().unwrap()))));
+    succeed(shuntly(&folder, &["check", "shuntly.toml"]).env("POD_NAMESPACE", "default"));
+    Some(read(folder.path().join("shuntly.toml")))
+}
+
+#[test]
+fn every_config_passes_check_without_a_warning() {
+    let configs = [files("config", "toml"), files("deploy", "toml")].concat();
+    assert!(configs.len() >= 6);
+    for config in configs {
+        let output = succeed(shuntly("/", &["check"]).arg(config));
+        assert!(!output.contains("warning"), "{output}");
+    }
+    succeed(&mut shuntly(repository("config"), &["test", "routed.toml", "routed.test.lua"]));
+}
+
+#[test]
+fn the_chart_lints_and_renders_configs_that_pass_check() {
+    for (values, workloads) in [
+        ("values", &["Deployment", "StatefulSet"][..]),
+        ("examples/daemonset", &["DaemonSet", "StatefulSet"]),
+        ("examples/elasticache", &["Deployment"]),
+        ("examples/sidecars", &["StatefulSet"]),
+    ] {
+        let values = format!("--values={CHART}/{values}.yaml");
+        succeed(&mut tool("helm", &["lint", "--strict", CHART, &values]));
+        let rendered =
+            manifests(&succeed(&mut tool("helm", &["template", "cache", CHART, &values])));
+        let kinds =
+            rendered.iter().filter(|it| it["spec"]["template"].is_object()).map(|it| &it["kind"]);
+        assert_eq!(Vec::from_iter(kinds), Vec::from_iter(workloads.iter().copied()));
+        assert_eq!(check_config_map(&rendered).is_some(), workloads != ["StatefulSet"]);
+    }
+    for wrong in ["proxy.kind=Job", "nodes.enabled=false"] {
+        assert_eq!(finish(&mut tool("helm", &["template", CHART, "--set", wrong])).0, 1);
+    }
+}
+
+#[test]
+fn the_proxy_and_the_sidecar_look_for_the_charts_headless_service() {
+    let rendered =
+        manifests(&succeed(&mut tool("helm", &["template", "cache", CHART, "-n", "web"])));
+    let service = &rendered.iter().find(|it| it["spec"]["clusterIP"] == "None").unwrap();
+    let (port, name) = (&service["spec"]["ports"][0]["name"], &service["metadata"]["name"]);
+    let record = format!("dnssrv+_{}._tcp.{}.", port.as_str().unwrap(), name.as_str().unwrap());
+    assert_says(&check_config_map(&rendered).unwrap(), &[&format!("{record}web.svc.")]);
+    let sidecar = manifests(&read(repository("deploy/kubernetes/sidecar.yaml")));
+    assert_says(&check_config_map(&sidecar).unwrap(), &[&record]);
+}
+
+#[test]
+fn the_compose_demo_is_valid_and_mounts_files_that_exist() {
+    let arguments = ["-f", "deploy/compose/compose.yaml", "config", "--format", "json"];
+    let project: Value =
+        serde_json::from_str(&succeed(&mut tool("docker-compose", &arguments))).unwrap();
+    let services = project["services"].as_object().unwrap();
+    let volumes =
+        Vec::from_iter(services.values().filter_map(|it| it["volumes"].as_array()).flatten());
+    assert!(!volumes.is_empty());
+    for volume in volumes {
+        assert!(std::fs::exists(volume["source"].as_str().unwrap()).unwrap(), "{volume}");
+    }
+    succeed(&mut tool("promtool", &["check", "config", "deploy/compose/prometheus.yml"]));
+}
+
+#[test]
+fn the_units_verify_and_are_hardened() {
+    let unit = |name| {
+        read(repository("deploy/systemd").join(name)).replace("/usr/local/bin/shuntly", SHUNTLY)
+    };
+    let names = ["shuntly.service", "shuntly.socket"];
+    let folder = folder(&[(names[0], &unit(names[0])), (names[1], &unit(names[1]))]);
+    let paths = names.map(|name| folder.path().join(name));
+    // An unknown key is only a warning, and other units on the machine may have theirs.
+    let output = succeed(tool("systemd-analyze", &["verify"]).args(&paths));
+    assert!(!output.contains("shuntly"), "{output}");
+    succeed(
+        tool("systemd-analyze", &["security", "--offline=true", "--threshold=15"]).arg(&paths[0]),
+    );
+}
+
+fn alert_rules() -> Vec<Value> {
+    let file = &manifests(&read(repository("deploy/prometheus/alerts.yml")))[0];
+    file["groups"][0]["rules"].as_array().unwrap().clone()
+}
+
+#[test]
+fn every_alert_has_a_passing_case() {
+    let cases = "deploy/prometheus/alerts.test.yml";
+    succeed(&mut tool("promtool", &["test", "rules", cases]));
+    for rule in alert_rules() {
+        assert_says(
+            &read(repository(cases)),
+            &[&format!("alertname: {}\n", rule["alert"].as_str().unwrap())],
+        );
+    }
+}
+
+/// Whether Prometheus answers the query with at least one number.
+fn has_data(port: u16, query: &str) -> bool {
+    let Ok(mut stream) = std::net::TcpStream::connect(("127.0.0.1", port)) else { return false };
+    let query = String::from_iter(form_urlencoded::byte_serialize(query.as_bytes()));
+    write!(stream, "GET /api/v1/query?query={query} HTTP/1.0\r\n\r\n").unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    assert!(!response.contains("\"status\":\"error\""), "{response}");
+    let answer: Value =
+        serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap_or_default();
+    answer["data"]["result"]
+        .as_array()
+        .is_some_and(|all| all.iter().any(|it| it["value"][1] != "NaN"))
+}
+
+#[test]
+fn the_dashboard_and_the_alerts_find_data_in_a_real_prometheus() {
+    let server = Memcached::start();
+    let toml = format!("{}[pools.own]\nembedded = {{ memory = 8 }}\n", pool("main", [&server]));
+    let proxy = Proxy::start(
+        &toml,
+        "return route.prefix({ own = pools.own, no = route.reject() }, pools.main)",
+    );
+    let target = format!(
+        "{{ job_name: shuntly, static_configs: [{{ targets: ['127.0.0.1:{}'] }}] }}",
+        proxy.admin
+    );
+    proxy.write(
+        "prometheus.yml",
+        &format!("global: {{ scrape_interval: 1s }}\nscrape_configs: [{target}]"),
+    );
+    let port = free_port();
+    let mut command =
+        tool("prometheus", &["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
+    command.arg(format!("--web.listen-address=127.0.0.1:{port}")).current_dir(&proxy.folder);
+    let _prometheus = Process::spawn(command.stderr(Stdio::null()));
+
+    let dashboard: Value =
+        serde_json::from_str(&read(repository("deploy/grafana/dashboard.json"))).unwrap();
+    let targets =
+        dashboard["panels"].as_array().unwrap().iter().filter_map(|it| it["targets"].as_array());
+    let mut queries =
+        Vec::from_iter(targets.flatten().map(|it| it["expr"].as_str().unwrap().to_owned()));
+    assert!(queries.len() > 40);
+    queries.push("shuntly_build_info{job=~\"$job\"}".into());
+    // Without its threshold, an alert's expression has data on a healthy proxy too.
+    let rules = alert_rules();
+    let expressions = rules.iter().map(|rule| rule["expr"].as_str().unwrap());
+    queries
+        .extend(expressions.map(|it| it.replace(" == ", " >= bool ").replace(" > ", " > bool ")));
+
+    let mut client = proxy.client();
+    for query in queries {
+        let query = query
+            .replace("$job", "shuntly")
+            .replace("$instance", ".*")
+            .replace("$__rate_interval", "1m");
+        wait_until(&format!("{query} has data"), || {
+            for key in ["own", "k"] {
+                client.set(key, "v");
+                assert!(
+                    client.get(key).is_some() && client.get(&format!("{key}-missing")).is_none()
+                );
+            }
+            client.ask("get no");
+            has_data(port, &query)
+        });
+    }
+}

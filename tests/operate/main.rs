@@ -1,0 +1,13 @@
+//! Running shuntly: configs, reloads, discovery, stopping, and the files that deploy it.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod commands;
+mod deploy;
+mod discovery;
+mod load;
+mod manual;
+mod reload;
+mod rig;
+mod stopping;
