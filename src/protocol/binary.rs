@@ -65,6 +65,11 @@ fn operation(opcode: u8) -> Option<(Operation, bool)> {
     Some((operation, matches!(opcode, 0x09 | 0x0d | 0x11..=0x1a | 0x1e | 0x24)))
 }
 
+/// Whether it is a `set`, with or without a token.
+pub(super) fn is_set(opcode: u8) -> bool {
+    matches!(operation(opcode), Some((Operation::Keyed(Command::Set), _)))
+}
+
 fn returns_key(opcode: u8) -> bool {
     matches!(opcode, 0x0c | 0x0d | 0x23 | 0x24)
 }

@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use memchr::memchr;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Cause, MAX_KEY, Reply, Status, TOO_LARGE, Verb, Words, signed, unsigned};
 use crate::buffer::{Bytes, Input};
@@ -224,13 +225,14 @@ fn error(line: &[u8]) -> Option<Reply> {
 
 fn meta(verb: Verb, key: &[u8], line: &[u8]) -> Option<(Reply, Option<usize>)> {
     let mut words = Words(line);
-    let (mut reply, mut value_len, mut echoed) = (Reply::default(), None, None);
+    let (mut reply, mut value_len, mut echoed, mut hash) = (Reply::default(), None, None, None);
     match (words.next()?, verb) {
         (b"ME", Verb::Debug) => {
-            let echoed = words.next()?;
-            reply = Reply::saying(Status::Ok, words.0.trim_ascii());
-            reply.base64_key = echoed != key;
-            return is_key(echoed, reply.base64_key, key).then_some((reply, None));
+            let raw = words.0.get(1..)?.strip_prefix(key).and_then(|rest| rest.strip_prefix(b" "));
+            let encoded = raw.is_none() && is_key(words.next()?, true, key);
+            reply = Reply::saying(Status::Ok, raw.unwrap_or(words.0).trim_ascii());
+            reply.base64_key = encoded;
+            return (raw.is_some() || encoded).then_some((reply, None));
         }
         (b"EN", Verb::Get | Verb::Debug) => reply.status = Status::Miss,
         (b"VA", Verb::Get | Verb::Arithmetic) => value_len = Some(unsigned(words.next()?)?),
@@ -254,6 +256,7 @@ fn meta(verb: Verb, key: &[u8], line: &[u8]) -> Option<(Reply, Option<usize>)> {
             // An item that the same command expired reports a negative time, wrapped.
             b't' => reply.ttl = Some((signed::<i64>(argument)? as i32).max(0) as u32),
             b'k' => echoed = Some(argument),
+            b'O' => hash = Some(unsigned::<u64>(argument)?),
             b'b' => reply.base64_key = true,
             b'W' => reply.won = true,
             b'X' => reply.stale = true,
@@ -262,9 +265,10 @@ fn meta(verb: Verb, key: &[u8], line: &[u8]) -> Option<(Reply, Option<usize>)> {
         }
     }
     // Older servers echo no key on a miss.
-    let for_this_key = match echoed {
-        Some(echoed) => is_key(echoed, reply.base64_key, key),
-        None => verb != Verb::Get || reply.is_miss(),
+    let for_this_key = match (echoed, hash) {
+        (Some(echoed), _) => is_key(echoed, reply.base64_key, key),
+        (_, Some(hash)) => hash == xxh3_64(key),
+        _ => verb != Verb::Get || reply.is_miss(),
     };
     for_this_key.then_some((reply, value_len))
 }

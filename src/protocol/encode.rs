@@ -143,9 +143,14 @@ fn meta(out: &mut Output, request: &Request, verb: Verb) -> Shape {
             _ => {}
         }
     }
+    // The echo proves that the reply is for this request. A server may echo a key raw, line ends
+    // and all, so one that is not text is stood for by its hash.
+    if verb == Verb::Get && request.key.is_text() {
+        out.put(b" k");
+    } else if verb == Verb::Get {
+        out.put_field(b" O", request.key.hash());
+    }
     out.put(match request.command {
-        // The echoed key proves that the reply is for this request.
-        _ if verb == Verb::Get => b" k\r\n",
         Command::Add => b" ME\r\n",
         Command::Replace => b" MR\r\n",
         Command::Append => b" MA\r\n",

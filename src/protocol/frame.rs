@@ -6,7 +6,7 @@
 use memchr::{memchr, memrchr};
 
 use super::classic::{self, Line};
-use super::{Command, Key, MAX_KEY, NO_MEMORY, Reply, Request, TOO_LARGE, Verb, Words, binary};
+use super::{Command, Key, MAX_KEY, NO_MEMORY, Reply, Request, TOO_LARGE, Words, binary};
 use crate::buffer::{Bytes, Input};
 
 /// The longest line that is not a get. memcached closes the connection past this, too.
@@ -306,8 +306,12 @@ impl Parser {
 
 #[cold]
 fn refuse_value(request: Request, form: Form, refusal: Refusal) -> Frame {
-    let meta_set = form.style == Style::Meta && request.meta.verb == Some(Verb::Set);
-    if request.command == Command::Set || meta_set {
+    let removes = match form.style {
+        Style::Meta => true,
+        Style::Binary { opcode, .. } => binary::is_set(opcode),
+        _ => request.command == Command::Set,
+    };
+    if removes {
         let form = Form { refusal: Some(refusal), ..form };
         Frame::Request(Request::new(Command::Delete, request.key), form)
     } else {

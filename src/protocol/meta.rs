@@ -3,7 +3,8 @@
 //! Flags keep the client's order, because replies follow it and `t T30` differs from `T30 t`.
 
 use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use base64::alphabet::STANDARD;
+use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 
 use super::{BAD_FORMAT, Command, Key, MAX_KEY, Request, Words, signed, unsigned};
 use crate::buffer::Bytes;
@@ -13,6 +14,11 @@ const MOST_WORDS: usize = 20;
 const MOST_OPAQUE: usize = 31;
 /// Every flag that exists. None can be held twice, so this also bounds their number.
 const KNOWN: &[u8; 25] = b"vfkqsctlhubxCDEFIJLMNOPRT";
+/// memcached ignores the spare bits of the last digit.
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &STANDARD,
+    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+);
 const BAD_TOKEN: &str = "CLIENT_ERROR bad token in command line format";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,6 +121,10 @@ pub(super) fn parse(
         (Err(BAD_FORMAT), _) => return Err(BAD_FORMAT),
         (_, Err(error)) | (Err(error), _) => return Err(error),
     };
+    // The reply to `me` may hold the key raw, and nothing would tell where its line ends.
+    if verb == Verb::Debug && key.contains(&b'\n') {
+        return Err(BAD_FORMAT);
+    }
     request.key = key;
     request.command = twin(verb, &request.meta, mode)?;
     request.wants_token = request.meta.has(b'c') || (verb == Verb::Get && request.meta.has(b'C'));
@@ -136,8 +146,8 @@ fn parse_key(
     let mut decoded = [0; MAX_KEY];
     let key = match base64 {
         false => Key::new(word),
-        true if too_long => Key::new(&BASE64_STANDARD.decode(word).map_err(|_| BAD_FORMAT)?),
-        true => match BASE64_STANDARD.decode_slice(word, &mut decoded) {
+        true if too_long => Key::new(&BASE64.decode(word).map_err(|_| BAD_FORMAT)?),
+        true => match BASE64.decode_slice(word, &mut decoded) {
             Ok(len) => Key::new(&decoded[..len]),
             Err(_) => return Err("CLIENT_ERROR error decoding key"),
         },
