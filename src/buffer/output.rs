@@ -148,7 +148,8 @@ mod tests {
     #[test]
     fn partial_writes_keep_text_and_values_in_order() {
         let mut random = fastrand::Rng::with_seed(1);
-        let (mut output, mut expected, mut written) = (Output::default(), Vec::new(), Vec::new());
+        let (mut output, mut expected, mut written) =
+            (Output::default(), Vec::new(), Vec::<u8>::new());
         for _ in 0..400 {
             let data = vec![random.u8(..); random.usize(..2 * LARGE)];
             output.put_value(&Bytes::copy(&data));

@@ -1,0 +1,5 @@
+//! Classic commands.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| shuntly_fuzz::client(b"mn\r\n", input));
