@@ -1,0 +1,14 @@
+//! What clients and servers see on the wire, byte for byte.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod atomic;
+mod binary;
+mod differential;
+mod exact;
+mod packet;
+mod servers;
+mod setup;
+mod sockets;
+mod udp;
