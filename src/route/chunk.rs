@@ -6,20 +6,27 @@
 //! - `touch` and `delete` reach the pieces too. `append` and `prepend` work on small values only.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Answer, Context, Node, Route, Traits, unlabelled};
 use crate::buffer::{self, Buf, Bytes};
+use crate::clock::Time;
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Verb};
 
 /// A stored format, with the layout in [`Manifest::encode`] and the names of the pieces.
 const MAGIC: &[u8; 16] = b"\0\xffshuntly:c1\xff\0\r\n";
 /// How much is on its way to or from the servers at once.
 const WINDOW_BYTES: usize = 4 << 20;
+/// How often a read that waits for buffer memory looks again, and for how long.
+const ROOM_RETRY: Duration = Duration::from_millis(5);
+const ROOM_PATIENCE: Duration = Duration::from_secs(3);
 pub const MIN_SIZE: usize = 1024;
 pub const MAX_MAX: usize = 512 << 20;
+/// How many versions a read tries before it gives up on a key that keeps being replaced.
+const ATTEMPTS: usize = 4;
 const CANNOT_JOIN: &str = "CLIENT_ERROR cannot append or prepend to a chunked value";
 
 pub struct Chunk {
@@ -69,7 +76,7 @@ impl Manifest {
 
 impl Chunk {
     async fn head(&self, key: &Key, context: &Context) -> Reply {
-        self.child.call(&Request::new(Command::Gets, key.clone()), context).await
+        self.child.call(&Request::new(Command::Gets, key.clone()), &context.aside()).await
     }
 
     /// Sends one command per piece. Returns the first reply that is not a success.
@@ -82,7 +89,7 @@ impl Chunk {
     ) -> Result<(), Reply> {
         for window in manifest.windows() {
             // Each window is a journey of its own, as small pieces outnumber what one may call.
-            let context = &context.detached();
+            let context = &context.detached().aside();
             let requests =
                 Vec::from_iter(window.into_iter().map(|(key, range)| command(key, range)));
             for (request, reply) in requests
@@ -109,8 +116,14 @@ impl Chunk {
         let len = manifest.len as usize;
         if len > self.max {
             return Err(Reply::error(TOO_LARGE));
-        } else if !buffer::has_room(len) {
-            return Err(Reply::failed(Cause::Memory, false));
+        }
+        let deadline = Time::now() + ROOM_PATIENCE;
+        while !buffer::has_room(len + len.min(WINDOW_BYTES)) {
+            if Time::now() >= deadline {
+                // Not `Cause::Memory`, which would have the read tried again at once.
+                return Err(Reply::refused(Cause::Memory.message(), false));
+            }
+            tokio::time::sleep(ROOM_RETRY).await;
         }
         let mut value = Buf::with_capacity(len);
         let append =
@@ -130,14 +143,9 @@ impl Chunk {
             Command::Touch => Request { command: Command::Gat, ..request.clone() },
             _ => request.clone(),
         };
-        let mut lost = None;
-        for _ in 0..3 {
+        for _ in 0..ATTEMPTS {
             let head = self.child.call(&for_head, context).await;
             let Some(manifest) = Manifest::of(&head) else { return head };
-            if lost.replace(manifest) == Some(manifest) {
-                self.forget(&request.key, manifest, context).await;
-                break;
-            }
             let mut whole = match wants_value {
                 true => self.assemble(manifest, context).await.map(Some),
                 false => Ok(None),
@@ -149,8 +157,10 @@ impl Chunk {
             }
             match whole {
                 Ok(value) => return Reply { value, size: Some(manifest.len), ..head },
-                // A writer may have replaced it meanwhile, so look again.
-                Err(reply) if reply.is_miss() && request.is_repeatable() => {}
+                // A writer may have replaced it meanwhile, and a lease below must see the miss.
+                Err(reply) if reply.is_miss() && request.is_repeatable() => {
+                    self.forget(&request.key, manifest, context).await
+                }
                 Err(reply) => return reply,
             }
         }

@@ -30,6 +30,8 @@ pub struct Journey {
     /// When the client's command, with all its keys, came in.
     pub started: Time,
     pub meter: Cell<Option<Rc<Arc<Meter>>>>,
+    /// A lease is deciding whether this client recomputes, so no other may share its answer.
+    pub(super) contends: Cell<bool>,
     /// What the plain path already got from a server, which is not to be asked twice.
     replay: RefCell<Option<(Rc<Leaf>, Request, Reply)>>,
     calls: Cell<u32>,
@@ -55,6 +57,8 @@ pub struct Context {
     pub journey: Rc<Journey>,
     pub invalidation: Option<Rc<Invalidation>>,
     pub(super) held: Held,
+    /// A route is asking for itself, and no lease or near copy is to answer it.
+    pub(super) is_aside: bool,
     trail: Option<Rc<Trail>>,
     depth: usize,
 }
@@ -65,11 +69,19 @@ impl Context {
             origin,
             started,
             meter: Cell::default(),
+            contends: Cell::default(),
             replay: RefCell::default(),
             calls: Cell::default(),
         };
         let journey = Rc::new(journey);
-        Self { journey, invalidation: None, held: Held::default(), trail: None, depth: 0 }
+        Self {
+            journey,
+            invalidation: None,
+            held: Held::default(),
+            is_aside: false,
+            trail: None,
+            depth: 0,
+        }
     }
 
     /// For work that is no part of the client's answer.
@@ -106,7 +118,7 @@ impl Context {
 
     /// For a route's own records, which are not the client's write.
     pub(super) fn aside(&self) -> Self {
-        Self { trail: None, invalidation: None, ..self.clone() }
+        Self { trail: None, invalidation: None, is_aside: true, ..self.clone() }
     }
 
     pub(super) fn note_taken(&self, server: &Arc<Health>, key: &Key) {

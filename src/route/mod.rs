@@ -76,6 +76,7 @@ pub struct Traits {
     pub takes_long_keys: bool,
     pub max_value: usize,
     pub drops_namespaces: bool,
+    pub leases: bool,
     /// A function decides, so anything may be below.
     pub scripted: bool,
     /// Commands on one key may take different branches.
@@ -89,6 +90,7 @@ impl Traits {
         self.max_value = self.max_value.max(other.max_value);
         self.takes_long_keys |= other.takes_long_keys;
         self.drops_namespaces |= other.drops_namespaces;
+        self.leases |= other.leases;
         self.scripted |= other.scripted;
         self.forks |= other.forks;
     }

@@ -176,6 +176,11 @@ impl Drop for Commit {
     }
 }
 
+/// How many flushes have ended.
+pub fn flushes() -> u64 {
+    FLUSHES_ENDED.load(SeqCst)
+}
+
 /// Runs a `flush_all` as a write to every key.
 pub async fn flushing<T>(flush: impl Future<Output = T>) -> T {
     FLUSHES_BEGUN.fetch_add(1, SeqCst);
