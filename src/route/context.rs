@@ -130,6 +130,11 @@ impl Context {
         }
     }
 
+    /// Whether any server took this traced context's write, or may have.
+    pub(super) fn was_taken(&self) -> bool {
+        self.trail.as_ref().is_some_and(|trail| !trail.taken.borrow().is_empty())
+    }
+
     /// Removes the key from the route, except where this traced context's write put it.
     /// A server that cannot be reached owes the delete, so this cannot fail.
     pub(super) async fn invalidate(&self, route: &Node, key: &Key) -> Reply {

@@ -17,20 +17,25 @@ use crate::protocol::{Command, Reply, Request};
 pub struct Failover {
     children: Vec<Rc<Node>>,
     on_miss: bool,
-    /// Also where a key can move between servers, so that no one log could track its stand-ins.
+    /// Also where a key can move between servers, or a stand-in makes copies of its own, so that
+    /// no log could name all that hold it.
     invalidates_later: bool,
 }
 
 impl Failover {
     pub fn new(children: Vec<Rc<Node>>, on_miss: bool) -> Self {
         let moves = |child: &Rc<Node>| child.traits.drops_namespaces || child.traits.scripted;
-        Self { invalidates_later: on_miss || children.iter().any(moves), children, on_miss }
+        let untracked =
+            children.iter().any(moves) || children.iter().skip(1).any(|child| child.traits.fills);
+        Self { invalidates_later: on_miss || untracked, children, on_miss }
     }
 
     async fn write(&self, request: &Request, context: &Context) -> Reply {
         let context = &context.tracing();
         let (index, mut reply) = first_answer(&self.children, request, context).await;
-        if !request.outdates(&reply) {
+        // A write that failed may still have left its value at a stand-in.
+        let left_behind = index > 0 && reply.is_failed() && context.was_taken();
+        if !request.outdates(&reply) && !left_behind {
             return reply;
         }
         for child in &self.children[..index] {
@@ -79,10 +84,10 @@ impl Route for Failover {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        match self.invalidates_later && !request.is_read() {
-            true => Plan::Call(this.clone()),
-            false => self.children[0].plan(request, walk).under(this, self.on_miss),
+        if self.invalidates_later && !request.is_read() {
+            return Plan::Call(this.clone());
         }
+        self.children[0].plan(request, walk).first_of(this, self.on_miss, walk)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

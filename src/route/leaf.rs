@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk};
 use crate::clock::Time;
 use crate::meter::{Meter, Outcome};
-use crate::pool::{Mailbox, Server};
+use crate::pool::{Holder, Mailbox, Server};
 use crate::protocol::{BAD_FORMAT, Cause, Reply, Request};
 
 pub struct Leaf {
@@ -86,12 +86,14 @@ impl Leaf {
             return Reply::error(BAD_FORMAT);
         }
         if let Some(invalidation) = &context.invalidation {
-            let here = |server| std::ptr::eq(server, Arc::as_ptr(health));
-            if invalidation
-                .written
-                .iter()
-                .any(|it| here(it.server.as_ptr()) && *it.key == *request.key)
-            {
+            let is_here = |it: &Holder| {
+                std::ptr::eq(it.server.as_ptr(), Arc::as_ptr(health)) && *it.key == *request.key
+            };
+            if invalidation.written.iter().any(is_here) {
+                if invalidation.passed_over {
+                    // This server owes nothing, so its next write would leave the others stale.
+                    Holder::release(invalidation.written.iter().filter(|it| !is_here(it)).cloned());
+                }
                 return Reply::miss();
             } else if invalidation.passed_over {
                 health.missed(&request.key, &invalidation.written);
@@ -111,7 +113,9 @@ impl Leaf {
         }
         if reply.is_failed() {
             self.failed(request);
-        } else if !request.is_read() {
+        }
+        let in_doubt = reply.sent && !request.is_repeatable();
+        if !request.is_read() && (!reply.is_failed() || in_doubt) {
             context.note_taken(health, &request.key);
         }
         reply

@@ -81,6 +81,8 @@ pub struct Traits {
     pub scripted: bool,
     /// Commands on one key may take different branches.
     pub forks: bool,
+    /// It copies items between servers by itself, on a read.
+    pub fills: bool,
     /// It has more than one server to try. This one is not inherited.
     pub retries: bool,
 }
@@ -93,6 +95,7 @@ impl Traits {
         self.leases |= other.leases;
         self.scripted |= other.scripted;
         self.forks |= other.forks;
+        self.fills |= other.fills;
     }
 }
 
@@ -141,6 +144,17 @@ impl Plan {
             }
             Self::Answered => Self::Answered,
             Self::Call(_) => Self::Call(guard.clone()),
+        }
+    }
+
+    /// The same for a guard with other children, which get their turn if a function has failed.
+    #[inline]
+    fn first_of(self, guard: &Rc<Node>, also_on_miss: bool, walk: &mut Walk<'_>) -> Self {
+        match self {
+            Self::Answered if walk.reply.take_if(|reply| reply.is_failed()).is_some() => {
+                Self::Call(guard.clone())
+            }
+            plan => plan.under(guard, also_on_miss),
         }
     }
 }

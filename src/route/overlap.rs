@@ -113,13 +113,15 @@ impl Scope {
             return Write { id: None, context };
         }
         writing[self as usize] = Some(id);
+        // A fill only adds, so it need not wait; and the copy ahead may be waiting for it.
+        let is_fill = copying[Self::Warm as usize].is_some();
         let copies = update(id, |activity| {
             activity.writes += 1;
             activity.version += 1;
             activity.copies
         });
         let write = Write { id: Some(id), context };
-        if copies > 0 {
+        if copies > 0 && !is_fill {
             until_landed(shard(id), || update(id, |activity| activity.copies == 0)).await;
         }
         write

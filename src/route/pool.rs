@@ -147,6 +147,7 @@ impl Route for Placed {
     }
 
     fn traits(&self, traits: &mut Traits) {
+        traits.fills = self.replication.as_ref().is_some_and(|rules| rules.repair);
         if self.leaves.iter().any(|leaf| leaf.zone != traits.zone) {
             traits.zone = None;
         }

@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use super::failover::first_answer;
 use super::overlap::Scope;
 use super::warm::{copy_of, fill, read_for_copy};
-use super::{Answer, Context, Explanation, Node, Plan, Route, Walk, broadcast, unlabelled};
+use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk, broadcast, unlabelled};
 use crate::meter::Event;
 use crate::protocol::{Command, Effect, Reply, Request, Status};
 
@@ -54,7 +54,7 @@ impl Rules {
         walk: &mut Walk<'_>,
     ) -> Plan {
         match copies.min_by_key(|copy| !self.prefers(copy, request)).filter(|_| request.is_read()) {
-            Some(copy) => copy.plan(request, walk).under(this, self.repair),
+            Some(copy) => copy.plan(request, walk).first_of(this, self.repair, walk),
             None => Plan::Call(this.clone()),
         }
     }
@@ -204,5 +204,9 @@ impl Route for Replicate {
         for copy in self.rules.order(&Vec::from_iter(&self.copies), request) {
             copy.explain(request, explanation);
         }
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        traits.fills |= self.rules.repair;
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use super::overlap::Scope;
-use super::{Answer, Context, Node, Plan, Route, Walk, broadcast};
+use super::{Answer, Context, Node, Plan, Route, Traits, Walk, broadcast};
 use crate::clock::unix_seconds;
 use crate::meter::Event;
 use crate::protocol::{Command, Effect, Key, Reply, Request, exptime};
@@ -120,5 +120,9 @@ impl Route for Warm {
             true => Box::pin(self.read(request, context)),
             false => Box::pin(self.write(request, context)),
         }
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        traits.fills = true;
     }
 }
