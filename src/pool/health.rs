@@ -182,22 +182,35 @@ impl Health {
         }
     }
 
-    /// Puts the server back in service, unless it has come to owe a flush meanwhile.
-    pub(super) fn mark_up(&self) {
+    /// Puts the server back in service, unless it has come to owe a flush meanwhile. One that was
+    /// `emptied` while down has had no write since, so a second flush would remove nothing; under
+    /// load it would always owe one.
+    pub(super) fn mark_up(&self, emptied: bool) {
+        let stand_ins = self.update(|state| std::mem::take(&mut state.unrecorded));
+        stand_ins.iter().filter_map(Weak::upgrade).for_each(|it| it.owe_flush(Time::now()));
         self.update(|state| {
+            state
+                .flush_owed
+                .take_if(|at| emptied && state.unrecorded.is_empty() && *at <= Time::now());
             if state.down && state.flush_owed.is_none() {
                 (state.down, state.overflowed) = (false, false);
                 self.counts.changes.fetch_add(1, Relaxed);
                 tracing::info!(server = self.address, "server is up");
             }
         });
+        // For the keys that it came to owe during the keeper's last pass.
+        self.work.notify_one();
     }
 
     /// Records that the server missed a write to the key, which `holders` took in its place.
     pub fn missed(&self, key: &[u8], holders: &[Holder]) {
         self.counts.missed.fetch_add(1, Relaxed);
         let down = self.update(|state| {
-            if !state.log.add(key, holders, state.policy.missed_writes) {
+            // A flush cannot stand in for this entry, since the stray write could land after it.
+            let outlives_flush =
+                state.policy.rejoin == Rejoin::Flush && state.fences.contains_key(&xxh3_64(key));
+            let limit = if outlives_flush { usize::MAX } else { state.policy.missed_writes };
+            if !state.log.add(key, holders, limit) {
                 self.overflow(state, holders);
             }
             state.down

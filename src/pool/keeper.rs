@@ -67,11 +67,13 @@ fn reach(health: &Arc<Health>) -> Server {
 
 async fn tend_through(server: &Server, health: &Health) -> bool {
     let down = !health.is_up();
-    let sound = (!(down || health.is_suspect()) || probe(server).await)
-        && flush(server, health).await
-        && settle(server, health).await;
+    if (down || health.is_suspect()) && !probe(server).await {
+        return false;
+    }
+    let Some(emptied) = flush(server, health).await else { return false };
+    let sound = settle(server, health).await;
     if sound && down {
-        health.mark_up();
+        health.mark_up(emptied);
     }
     sound
 }
@@ -86,14 +88,16 @@ async fn probe(server: &Server) -> bool {
         && !server.exchange(&Request::new(Command::Get, key)).await.is_failed()
 }
 
-async fn flush(server: &Server, health: &Health) -> bool {
+/// Delivers the flush that is owed, if any. Returns whether the server is now empty, or `None`
+/// if it failed.
+async fn flush(server: &Server, health: &Health) -> Option<bool> {
     // Taken first, so that a flush which becomes owed while this one runs is not lost.
-    let Some(at) = health.update(|state| state.flush_owed.take()) else { return true };
+    let Some(at) = health.update(|state| state.flush_owed.take()) else { return Some(false) };
     let delay = ceil_seconds(Duration::from_micros(at.micros_since(Time::now())));
     let reply = server.exchange_flush(delay).await;
     if reply.is_failed() {
         health.owe_flush(at);
-        return false;
+        return None;
     }
     if !reply.is_ok() {
         tracing::warn!(
@@ -101,9 +105,7 @@ async fn flush(server: &Server, health: &Health) -> bool {
             "flush_all was refused; stale values may be served"
         );
     }
-    let stand_ins = health.update(|state| std::mem::take(&mut state.unrecorded));
-    stand_ins.iter().filter_map(Weak::upgrade).for_each(|stand_in| stand_in.owe_flush(Time::now()));
-    true
+    Some(delay == 0)
 }
 
 /// One pass over the log. What is added meanwhile is owed, and so not served, until the next.
@@ -112,9 +114,6 @@ async fn settle(server: &Server, health: &Health) -> bool {
     loop {
         let batch = health.update(|state| state.next_batch(BATCH));
         if batch.is_empty() {
-            if !health.is_up() && health.owed() > 0 {
-                health.work.notify_one();
-            }
             return true;
         }
         let mailbox = Rc::new(Mailbox::default());

@@ -97,6 +97,10 @@ impl Server {
     pub async fn call(&self, request: &Request) -> Reply {
         match self.health.standing(&request.key) {
             Standing::Clear => {}
+            // It may be on its way down, and another copy may have the item.
+            Standing::Owed if request.is_read() && self.health.is_suspect() => {
+                return Reply::failed(Cause::Down, false);
+            }
             // The delete that is owed would leave nothing to read.
             Standing::Owed if request.is_read() => return Reply::miss(),
             Standing::Owed if self.settled(&request.key).await => {}
