@@ -130,13 +130,13 @@ fn prefix(call: &Call<'_>) -> Made {
 fn command(call: &Call<'_>) -> Made {
     let known = [&Command::ALL.map(Command::name)[..], &["read", "write"]].concat();
     let (branches, otherwise) = call.named_branches("command or class", &known)?;
-    call.builder.add(Switch::by_command(branches, otherwise))
+    call.marking_tokens().add(Switch::by_command(branches, otherwise))
 }
 
 fn listener(call: &Call<'_>) -> Made {
     let known = Vec::from_iter(call.builder.listeners.iter().map(|(name, _)| &**name));
     let (branches, otherwise) = call.named_branches("listener", &known)?;
-    call.builder.add(Switch::by_listener(branches, otherwise))
+    call.marking_tokens().add(Switch::by_listener(branches, otherwise))
 }
 
 fn hash(call: &Call<'_>) -> Made {

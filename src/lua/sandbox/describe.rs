@@ -98,7 +98,7 @@ fn script_frames(traceback: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_internal(place: &str) -> bool {
-    file(place) == PRELUDE || place.contains("__mlua")
+    [PRELUDE, "route.select", "shuntly test"].contains(&file(place)) || place.contains("__mlua")
 }
 
 fn file(place: &str) -> &str {

@@ -95,7 +95,13 @@ impl Sandbox {
 }
 
 fn execute(lua: &Lua, environment: &Table, file: &str, source: &[u8]) -> Result<Value> {
-    lua.load(source.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(source))
+    let source = source.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(source);
+    if source.starts_with(b"\x1b") {
+        // Lua's own refusal names no file.
+        let message = format!("{file}:1: attempt to load a binary chunk");
+        return Err(Error::SyntaxError { message, incomplete_input: false });
+    }
+    lua.load(source)
         .set_name(format!("@{file}"))
         .set_mode(ChunkMode::Text)
         .set_environment(environment.clone())
