@@ -1,0 +1,199 @@
+//! A real memcached behind a relay that injects faults and records what the proxy sends.
+
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{oneshot, watch};
+
+use crate::support::{Client, Memcached, wait_until};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    None,
+    /// `kill -9`. The server comes back empty.
+    Killed,
+    /// Every connection is closed. The data stay.
+    Cut,
+    /// Requests are held, and delivered when the fault ends.
+    Stalled,
+    /// The same, except for `version`.
+    OnlyVersion,
+    /// Requests are carried out, and their replies held.
+    Mute,
+    /// Each block of replies is held for up to this long.
+    Late(Duration),
+    Pieces,
+    Garbage,
+}
+
+const GARBAGE: [&[u8]; 5] = [
+    b"ERROR\r\n",
+    b"\xff\x00\xfe\n",
+    b"VALUE stranger 0 1\r\nx\r\nEND\r\n",
+    b"VA 99999999999999999999\r\n",
+    b"VALU",
+];
+
+/// What came in on one connection.
+type Transcript = Arc<Mutex<Vec<u8>>>;
+
+pub struct Relay {
+    port: u16,
+    server: Memcached,
+    fault: watch::Sender<Fault>,
+    transcripts: Arc<Mutex<Vec<Transcript>>>,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Relay {
+    pub fn start() -> Self {
+        let server = Memcached::start();
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let (port, upstream) = (listener.local_addr().unwrap().port(), server.port);
+        let ((fault, faults), (stop, stopped)) = (watch::channel(Fault::None), oneshot::channel());
+        let transcripts = Arc::<Mutex<Vec<Transcript>>>::default();
+        let all = transcripts.clone();
+        let accept = async move {
+            let listener = TcpListener::from_std(listener).unwrap();
+            while let Ok((proxy, _)) = listener.accept().await {
+                let transcript = Transcript::default();
+                all.lock().unwrap().push(transcript.clone());
+                tokio::spawn(connection(proxy, upstream, faults.clone(), transcript));
+            }
+        };
+        let thread = std::thread::spawn(move || {
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            runtime.spawn(accept);
+            let _ = runtime.block_on(stopped);
+        });
+        Self { port, server, fault, transcripts, running: Some((stop, thread)) }
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// A connection that goes round the relay.
+    pub fn direct(&self) -> Client {
+        self.server.client()
+    }
+
+    pub fn fault(&self) -> Fault {
+        *self.fault.borrow()
+    }
+
+    pub fn inject(&mut self, fault: Fault) {
+        if self.fault() == Fault::Killed {
+            self.server = Memcached::on(self.server.port, &[]);
+        }
+        if fault == Fault::Killed {
+            self.server.process.kill();
+        }
+        self.fault.send_replace(fault);
+        if matches!(fault, Fault::Cut | Fault::Killed) {
+            let is_over = |transcript: &Transcript| Arc::strong_count(transcript) == 1;
+            wait_until("the connections close", || {
+                self.transcripts.lock().unwrap().iter().all(is_over)
+            });
+        }
+    }
+
+    /// What the proxy has sent, by connection, whether or not it was passed on.
+    pub fn transcripts(&self) -> Vec<String> {
+        let text = |it: &Transcript| String::from_utf8_lossy(&it.lock().unwrap()).into_owned();
+        self.transcripts.lock().unwrap().iter().map(text).collect()
+    }
+
+    pub fn times_sent(&self, text: &str) -> usize {
+        self.transcripts().iter().map(|transcript| transcript.matches(text).count()).sum()
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+async fn until(faults: &mut watch::Receiver<Fault>, holds: impl Fn(Fault) -> bool) -> Fault {
+    faults.wait_for(|fault| holds(*fault)).await.map_or(Fault::Cut, |fault| *fault)
+}
+
+async fn connection(
+    mut proxy: TcpStream,
+    upstream: u16,
+    mut faults: watch::Receiver<Fault>,
+    transcript: Transcript,
+) {
+    let closes = |fault| matches!(fault, Fault::Cut | Fault::Killed);
+    if closes(*faults.borrow()) {
+        return;
+    }
+    let Ok(mut server) = TcpStream::connect(("127.0.0.1", upstream)).await else { return };
+    let _ = (proxy.set_nodelay(true), server.set_nodelay(true));
+    let ((from_proxy, to_proxy), (from_server, to_server)) = (proxy.split(), server.split());
+    let requests = pass_requests(from_proxy, to_server, faults.clone(), &transcript);
+    let replies = pass_replies(from_server, to_proxy, faults.clone());
+    tokio::select! {
+        biased;
+        _ = until(&mut faults, closes) => {}
+        () = requests => {}
+        () = replies => {}
+    }
+    // Before the transcript, by which `inject` knows that it is closed.
+    drop(proxy);
+}
+
+/// Never returns: as with a real server, the connection ends once its requests are carried out.
+async fn pass_requests(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    mut faults: watch::Receiver<Fault>,
+    transcript: &Transcript,
+) {
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok(len @ 1..) = from.read(&mut buffer).await {
+        let block = &buffer[..len];
+        transcript.lock().unwrap().extend(block);
+        let passes = |fault| match fault {
+            Fault::OnlyVersion => block == b"version\r\n",
+            fault => fault != Fault::Stalled,
+        };
+        until(&mut faults, passes).await;
+        let _ = to.write_all(block).await;
+    }
+    let _ = to.shutdown().await;
+    std::future::pending().await
+}
+
+async fn pass_replies(
+    mut from: ReadHalf<'_>,
+    mut to: WriteHalf<'_>,
+    mut faults: watch::Receiver<Fault>,
+) {
+    let (mut buffer, mut garbled) = (vec![0; 1 << 16], false);
+    while let Ok(len @ 1..) = from.read(&mut buffer).await {
+        let mut block = &buffer[..len];
+        let mut piece = len;
+        match until(&mut faults, |fault| fault != Fault::Mute).await {
+            _ if garbled => continue,
+            Fault::Late(most) => tokio::time::sleep(most.mul_f64(fastrand::f64())).await,
+            Fault::Pieces => piece = fastrand::usize(1..8),
+            Fault::Garbage => (block, garbled) = (GARBAGE[fastrand::usize(..GARBAGE.len())], true),
+            _ => {}
+        }
+        for piece in block.chunks(piece) {
+            let _ = to.write_all(piece).await;
+            tokio::task::yield_now().await;
+        }
+    }
+}
