@@ -1,0 +1,8 @@
+test("the old name answers until the new one is written", function(t)
+  t:set("user:1", "old")
+  t:expect(t:get("account:1"), "old")
+  t:set("account:1", "new")
+  t:expect(t:get("account:1"), "new")
+  t:delete("account:1")
+  t:expect(t:get("account:1"), nil)
+end)

@@ -1,0 +1,11 @@
+test("a read moves the item over", function(t)
+  t:set("k", "1", "old")
+  t:expect(t:get("k"), "1")
+  t:expect(t:get("k", "new"), "1")
+end)
+
+test("a deleted item is not brought back", function(t)
+  t:set("k", "1", "old")
+  t:expect(t:delete("k"), true)
+  t:expect(t:get("k"), nil)
+end)
