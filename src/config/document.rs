@@ -37,7 +37,10 @@ impl Document {
             let line = line_of(error.span().map_or(0, |span| span.start));
             format!("{name}:{line}: {}", reword(error.message()))
         };
-        let mut table = DeTable::parse(text).map_err(describe)?;
+        let mut table = DeTable::parse(text).map_err(|error| {
+            let line = text.lines().nth(line_of(error.span().map_or(0, |span| span.start)) - 1);
+            describe(error) + &line.and_then(lookalike).unwrap_or_default()
+        })?;
         for (key, value) in table.get_mut().iter_mut() {
             document.visit(key.get_ref().to_string(), value, &line_of)?;
         }
@@ -101,6 +104,13 @@ impl Document {
             .filter_map(|(key, (_, leaf))| Some((key.as_str(), leaf.as_deref()?)))
             .collect()
     }
+}
+
+/// Points out a space or quote that came from a web page and looks like TOML's own.
+fn lookalike(line: &str) -> Option<String> {
+    let is_odd = |it: &char| !it.is_ascii() && (it.is_whitespace() || "“”‘’\u{200b}".contains(*it));
+    let odd = u32::from(line.chars().find(is_odd)?);
+    Some(format!("; the line holds U+{odd:04X}, so retype its spaces and quotes"))
 }
 
 /// serde's message, in the file's terms and not Rust's.

@@ -31,6 +31,8 @@ fn a_wrong_setting_exits_1_with_file_line_cause_and_fix() {
         ("replicas = \"two\"", &["\"two\"", "a whole number"]),
         ("zone = \"${NOT_SET_ANYWHERE}\"", &["NOT_SET_ANYWHERE", "is not set"]),
         ("zone = \"open", &["string"]),
+        ("zone\u{a0}= \"a\"", &["U+00A0", "retype"]),
+        ("zone = \u{201c}a\u{201d}", &["U+201C", "retype"]),
         ("servers = []", &["duplicate key"]),
         ("threads = 2", &["unknown key `threads`", "above the first table"]),
     ] {
