@@ -224,6 +224,14 @@ fn a_host_name_is_resolved_again_and_takes_down_only_its_server() {
     assert_eq!((moved.keys(), b.keys()), (of_a, of_b));
 }
 
+#[test]
+fn without_nameservers_the_system_resolves_host_names() {
+    let server = Memcached::start();
+    let proxy = Proxy::with_flags(&["--server", &format!("localhost:{}", server.port)]);
+    assert_eq!(proxy.client().set("k", "v"), "STORED");
+    assert_eq!(server.client().get("k").as_deref(), Some("v"));
+}
+
 /// Answers `config get cluster` with the latest reply, and returns its port.
 fn configuration_endpoint(reply: Arc<Mutex<String>>) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -88,11 +88,12 @@ pub fn stall(server: &Memcached) {
     wait_until("memcached stalls", || threads().all(|thread| stopped(thread.unwrap().path())));
 }
 
-/// Sends one request to a stalled server, and waits until the proxy has passed it on.
+/// Sends one request to a stalled server, and waits until the proxy has taken it.
 pub fn send_in_flight(proxy: &Proxy, client: &mut Client, request: &str) {
-    let before = proxy.metric("shuntly_server_requests_total");
+    let received = || proxy.metric("shuntly_client_bytes_total{direction=\"received\"");
+    let before = received();
     client.send(request);
-    wait_until("it is in flight", || proxy.metric("shuntly_server_requests_total") > before);
+    wait_until("it is in flight", || received() > before);
 }
 
 /// A `[pools.NAME]` table that outwaits any stall in these tests.

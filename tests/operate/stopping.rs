@@ -50,14 +50,30 @@ fn a_noreply_write_in_flight_is_delivered() {
         Proxy::start(&format!("{}[shutdown]\ndeadline = \"1h\"\n", pool("main", [&server])), "");
     stall(&server);
     let mut client = proxy.client();
-    client.send("set k 0 0 1 noreply\r\nv\r\n");
-    wait_until("it is read", || proxy.metric("shuntly_client_bytes_total") > 0.0);
+    send_in_flight(&proxy, &mut client, "set k 0 0 1 noreply\r\nv\r\n");
     drop(client);
     proxy.process.signal(Signal::TERM);
     wait_until("it stops accepting", || !listens(proxy.port));
     server.process.signal(Signal::CONT);
     assert_eq!(exit_code(&mut proxy.process), 0);
     assert_eq!(server.client().get("k").as_deref(), Some("v"));
+}
+
+#[test]
+fn a_write_to_a_slow_replica_is_delivered() {
+    let (quick, slow) = (Memcached::start(), Memcached::start());
+    let toml =
+        format!("{}replicas = 2\n[shutdown]\ndeadline = \"1h\"\n", pool("main", [&quick, &slow]));
+    let mut proxy = Proxy::start(&toml, "");
+    slow.client().set("k", "old");
+    stall(&slow);
+    let mut client = proxy.client();
+    send_in_flight(&proxy, &mut client, "set k 0 0 3\r\nnew\r\n");
+    proxy.process.signal(Signal::TERM);
+    wait_until("it stops accepting", || !listens(proxy.port));
+    slow.process.signal(Signal::CONT);
+    assert_eq!((client.line().as_str(), exit_code(&mut proxy.process)), ("STORED", 0));
+    assert_eq!(slow.client().get("k").as_deref(), Some("new"));
 }
 
 #[test]
