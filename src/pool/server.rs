@@ -12,6 +12,7 @@ use super::link::Link;
 use super::{Endpoint, Health, Mailbox, Member, embedded};
 use crate::clock::{self, Time};
 use crate::protocol::{Cause, Key, Reply, Request, exptime};
+use crate::store::Store;
 
 pub struct Server {
     pub health: Arc<Health>,
@@ -29,6 +30,15 @@ impl Server {
             }
         };
         Self { health, endpoint, links }
+    }
+
+    /// The store, if this is an embedded pool's.
+    #[inline]
+    pub fn store(&self) -> Option<&Store> {
+        match &*self.endpoint {
+            Endpoint::Embedded { store, .. } => Some(store),
+            Endpoint::Remote(_) => None,
+        }
     }
 
     /// One key always takes one connection, which keeps commands on it in order.
@@ -64,7 +74,7 @@ impl Server {
     }
 
     #[inline]
-    fn on_store(&self, run: impl FnOnce(&crate::store::Store) -> Reply) -> Reply {
+    fn on_store(&self, run: impl FnOnce(&Store) -> Reply) -> Reply {
         match &*self.endpoint {
             Endpoint::Embedded { store, unplugged } if !unplugged.load(Relaxed) => run(store),
             _ => {

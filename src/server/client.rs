@@ -149,16 +149,28 @@ impl Client {
     ) -> bool {
         let (tree, is_newest) = self.tree(pipeline);
         let (origin, mut window) = (self.origin.clone(), self.window);
-        let turn = &mut Turn { worker, tree: &tree, origin: &origin, now, window: &mut window };
+        let turn = &mut Turn {
+            worker,
+            tree: &tree,
+            origin: &origin,
+            now,
+            window: &mut window,
+            unwritten: self.out.len(),
+        };
         let read_errors_miss = self.listener.read_errors_miss;
         pipeline.collect(turn);
         let pause = if is_newest { self.start_requests(pipeline, turn) } else { Pause::Full };
-        pipeline.resume(turn, self.out.len());
+        pipeline.resume(turn);
         let rendered = pipeline.render(&mut self.out, &mut self.renderer, read_errors_miss, turn);
         let wrote = self.write(cx, pipeline);
         self.window = window;
+        if rendered {
+            self.starved_since = None;
+        }
         match pause {
-            Pause::NeedsInput => self.read(cx, pipeline),
+            Pause::NeedsInput => {
+                self.read(cx, pipeline) || ((rendered || wrote) && pipeline.has_backlog())
+            }
             Pause::Full => rendered || wrote || (!is_newest && pipeline.is_settled()),
             Pause::Blocked => false,
             Pause::Again => true,
@@ -172,7 +184,7 @@ impl Client {
                 return self.leave_phase(pipeline, turn);
             } else if self.input.is_empty() {
                 return Pause::NeedsInput;
-            } else if !pipeline.has_room(turn, self.out.len()) {
+            } else if !pipeline.has_room(turn) {
                 return Pause::Full;
             } else if !self.parser.is_mid_command() {
                 self.started = turn.now;
@@ -249,7 +261,7 @@ impl Client {
     #[inline]
     fn write(&mut self, cx: &mut Context<'_>, pipeline: &Pipeline) -> bool {
         // A write costs as much as many requests, so a batch's replies leave together if they can.
-        if self.out.len() > 0 && self.out.len() < LARGE && pipeline.is_mid_batch() {
+        if !self.out.is_empty() && self.out.len() < LARGE && pipeline.is_mid_batch() {
             let releases = Some(self.worker.releases.get());
             if !std::mem::replace(&mut self.holding, true) && self.hold != releases {
                 self.hold = releases;
@@ -280,12 +292,11 @@ impl Client {
         let starved =
             self.out.is_empty() && (pipeline.is_starved() || (cannot_read && pipeline.is_empty()));
         let holds_memory = self.input.len() >= LARGE || (!self.out.is_empty() && !self.holding);
-        self.starved_since = starved.then(|| self.starved_since.unwrap_or(now));
         let moved = self.bytes_read + self.out.written();
         let progress =
             self.progress.filter(|&(_, before)| moved < before + LARGE as u64 && !starved);
         self.progress =
-            (holds_memory && pipeline.is_settled()).then(|| progress.unwrap_or((now, moved)));
+            (holds_memory && !pipeline.is_running()).then(|| progress.unwrap_or((now, moved)));
         if self.stream.is_none() {
             let was_starved = pipeline.is_starved();
             pipeline.fail_dropped();
@@ -298,8 +309,8 @@ impl Client {
                 self.hang_up();
             }
             Some(deadline)
-        } else if let Some(since) = self.starved_since {
-            if now >= since + STARVED_PATIENCE {
+        } else if starved {
+            if now >= *self.starved_since.get_or_insert(now) + STARVED_PATIENCE {
                 limited!(warn, "refused a value: `buffer_memory` is used up");
                 if pipeline.is_starved() {
                     pipeline.fail_dropped()
@@ -356,7 +367,7 @@ impl Future for Client {
             && client.out.is_empty()
             && !pipeline.is_starved();
         if is_plain {
-            (client.starved_since, client.progress) = (None, None);
+            client.progress = None;
         } else if let Some(deadline) = client.watch(&mut pipeline, now) {
             client.wake_by(cx, deadline);
         }

@@ -20,9 +20,17 @@ use crate::meter::{Event, Meter, Outcome};
 use crate::pool::Mailbox;
 use crate::protocol::{Cause, Form, Renderer, Reply, Request};
 use crate::route::{Context, Leaf, Node, Origin, Plan, Walk};
+use crate::store::PREFETCH_KEYS;
 
 /// A smaller value is always kept; the window bounds what those add up to.
 const DROPPABLE: usize = 1024;
+
+/// The end of a plan on the plain path.
+struct Target {
+    leaf: Rc<Leaf>,
+    fallback: Rc<Node>,
+    on_miss: bool,
+}
 
 enum State {
     /// Waits for its turn at `route`, perhaps with what the plain path got.
@@ -30,11 +38,9 @@ enum State {
         route: Rc<Node>,
         replay: Option<Box<(Rc<Leaf>, Reply)>>,
     },
-    Sent {
-        leaf: Rc<Leaf>,
-        fallback: Rc<Node>,
-        on_miss: bool,
-    },
+    /// Waits to be run on an embedded store, with the rest of its batch.
+    Local(Target),
+    Sent(Target),
     Called,
     Dropped,
     Done(Reply),
@@ -67,6 +73,8 @@ pub struct Turn<'a> {
     pub now: Time,
     /// How many requests may be in flight, learnt from the sizes of this client's values.
     pub window: &'a mut usize,
+    /// Bytes of replies that the client has not taken yet.
+    pub unwritten: usize,
 }
 
 #[derive(Default)]
@@ -83,6 +91,7 @@ pub struct Pipeline {
     bytes: usize,
     running: usize,
     held: usize,
+    local: usize,
     dropped: usize,
     guarded: usize,
     writes: usize,
@@ -98,7 +107,18 @@ impl Pipeline {
 
     #[inline]
     pub fn is_settled(&self) -> bool {
-        self.running + self.held == 0
+        self.running + self.held + self.local == 0
+    }
+
+    /// Whether it waits for a server, rather than for its client.
+    pub fn is_running(&self) -> bool {
+        self.running > 0
+    }
+
+    /// Whether some request could start once replies have left.
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.local + self.held + self.dropped > 0
     }
 
     /// Whether the first reply waits only for buffer memory.
@@ -110,21 +130,25 @@ impl Pipeline {
     #[inline]
     pub fn is_mid_batch(&self) -> bool {
         self.slots.front().is_some_and(|slot| {
-            matches!(slot.state, State::Sent { .. }) && slot.started == self.last_started
+            matches!(slot.state, State::Sent(_)) && slot.started == self.last_started
         })
     }
 
-    /// Whether another request may start, given the bytes that the client has not yet taken.
+    /// Whether another request may start.
     #[inline]
-    pub fn has_room(&self, turn: &Turn<'_>, unwritten: usize) -> bool {
-        self.held + self.dropped == 0 && self.may_send(turn, unwritten, self.slots.len())
+    pub fn has_room(&self, turn: &Turn<'_>) -> bool {
+        self.held + self.dropped == 0 && self.may_send(turn, self.slots.len())
     }
 
     #[inline]
-    fn may_send(&self, turn: &Turn<'_>, unwritten: usize, ahead: usize) -> bool {
+    fn may_send(&self, turn: &Turn<'_>, ahead: usize) -> bool {
+        ahead + turn.unwritten == 0 || (ahead < *turn.window && self.has_bytes(turn))
+    }
+
+    #[inline]
+    fn has_bytes(&self, turn: &Turn<'_>) -> bool {
         let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
-        ahead + unwritten == 0
-            || (ahead < *turn.window && self.bytes + unwritten < most_bytes && buffer::has_room(0))
+        self.bytes + turn.unwritten < most_bytes && buffer::has_room(0)
     }
 
     #[inline]
@@ -188,8 +212,8 @@ impl Pipeline {
         let mut walk = Walk::new(turn.origin, turn.now);
         let plan = root.plan(&slot.request, &mut walk);
         slot.meter = walk.meter;
-        let (leaf, fallback, on_miss) = match plan {
-            Plan::Send { leaf, fallback, on_miss } => (leaf, fallback, on_miss),
+        let target = match plan {
+            Plan::Send { leaf, fallback, on_miss } => Target { leaf, fallback, on_miss },
             Plan::Call(route) => {
                 self.hold(index, route, None);
                 self.resume_at(index, turn);
@@ -201,25 +225,57 @@ impl Pipeline {
             }
         };
         // Here two commands on one key could reach one server by different ways.
-        if turn.tree.generation.aliased || (root.traits.forks && fallback.traits.retries) {
+        if turn.tree.generation.aliased || (root.traits.forks && target.fallback.traits.retries) {
             if self.must_wait(index) {
-                self.hold(index, fallback, None);
+                self.hold(index, target.fallback, None);
                 return true;
             }
             self.guard(index);
         }
-        let request = &self.slots[index].request;
-        match leaf.send(request, &self.mailbox, self.base.wrapping_add(index as u32), turn.now) {
-            Some(reply) => {
-                self.receive(index, reply, leaf, fallback, on_miss, turn);
-                true
+        if target.leaf.server.store().is_some() {
+            self.slots[index].state = State::Local(target);
+            self.local += 1;
+            return true;
+        }
+        self.send(index, target, turn)
+    }
+
+    #[inline]
+    fn send(&mut self, index: usize, target: Target, turn: &mut Turn<'_>) -> bool {
+        let (request, ticket) = (&self.slots[index].request, self.base.wrapping_add(index as u32));
+        if let Some(reply) = target.leaf.send(request, &self.mailbox, ticket, turn.now) {
+            self.receive(index, reply, target, turn);
+            return true;
+        }
+        let full = target.leaf.server.pauses(&request.key, &self.mailbox);
+        self.slots[index].state = State::Sent(target);
+        self.running += 1;
+        !full
+    }
+
+    /// Runs the requests for embedded stores, in order, for as long as there is room for replies.
+    #[inline]
+    fn run_local(&mut self, turn: &mut Turn<'_>) {
+        let (mut index, mut prefetched) = (0, 0);
+        while self.local > 0 {
+            if let State::Local(target) = &self.slots[index].state {
+                if index + turn.unwritten > 0 && !self.has_bytes(turn) {
+                    return;
+                }
+                if let Some(store) =
+                    target.leaf.server.store().filter(|_| self.local > 1 && index >= prefetched)
+                {
+                    store.prefetch(self.slots.range(index..).map(|slot| &slot.request.key[..]));
+                    prefetched = index + PREFETCH_KEYS;
+                }
+                if let State::Local(target) =
+                    std::mem::replace(&mut self.slots[index].state, State::Called)
+                {
+                    self.local -= 1;
+                    self.send(index, target, turn);
+                }
             }
-            None => {
-                let full = leaf.server.pauses(&request.key, &self.mailbox);
-                self.slots[index].state = State::Sent { leaf, fallback, on_miss };
-                self.running += 1;
-                !full
-            }
+            index += 1;
         }
     }
 
@@ -251,20 +307,22 @@ impl Pipeline {
         self.writes > 0 && self.slots.range(index + 1..).any(went)
     }
 
-    /// Starts, in order, the held and dropped requests whose turn has come.
+    /// Starts, in order, the waiting requests whose turn has come.
     #[inline]
-    pub fn resume(&mut self, turn: &mut Turn<'_>, unwritten: usize) {
+    pub fn resume(&mut self, turn: &mut Turn<'_>) {
+        self.run_local(turn);
         let mut index = 0;
         while self.held + self.dropped > 0 && index < self.slots.len() {
             match self.slots[index].state {
                 State::Held { .. } => self.resume_at(index, turn),
                 State::Dropped
-                    if buffer::has_room(0)
-                        && self.may_send(turn, unwritten, index)
+                    if has_memory(index)
+                        && self.may_send(turn, index)
                         && !self.must_wait(index) =>
                 {
                     self.dropped -= 1;
                     self.dispatch(index, turn);
+                    self.run_local(turn);
                 }
                 _ => {}
             }
@@ -318,9 +376,7 @@ impl Pipeline {
             let index = ticket.wrapping_sub(self.base) as usize;
             self.running -= 1;
             match std::mem::replace(&mut self.slots[index].state, State::Called) {
-                State::Sent { leaf, fallback, on_miss } => {
-                    self.receive(index, reply, leaf, fallback, on_miss, turn)
-                }
+                State::Sent(target) => self.receive(index, reply, target, turn),
                 _ => self.keep(index, reply, turn),
             }
         }
@@ -329,16 +385,8 @@ impl Pipeline {
 
     /// Takes a server's reply on the plain path.
     #[inline]
-    fn receive(
-        &mut self,
-        index: usize,
-        mut reply: Reply,
-        leaf: Rc<Leaf>,
-        fallback: Rc<Node>,
-        on_miss: bool,
-        turn: &mut Turn<'_>,
-    ) {
-        let slot = &self.slots[index];
+    fn receive(&mut self, index: usize, mut reply: Reply, target: Target, turn: &mut Turn<'_>) {
+        let (Target { leaf, fallback, on_miss }, slot) = (target, &self.slots[index]);
         leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
         if (reply.is_failed() && reply.cause != Cause::Memory) || (on_miss && reply.is_miss()) {
             self.hold(index, fallback, Some(Box::new((leaf, reply))));
@@ -366,9 +414,11 @@ impl Pipeline {
         } else {
             limits.client_requests.min(*turn.window + 1)
         };
+        let is_next = index + turn.unwritten == 0;
         let starved = (len > DROPPABLE && !buffer::has_room(0))
             || (reply.is_failed() && reply.cause == Cause::Memory);
-        if starved || (len > DROPPABLE && index > 0 && self.bytes > 2 * most_bytes) {
+        let is_surplus = || self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index);
+        if starved || (len > DROPPABLE && !is_next && is_surplus()) {
             let request = &self.slots[index].request;
             if request.command.retrieves()
                 && !request.key.is_empty()
@@ -410,7 +460,7 @@ impl Pipeline {
         while let Some(slot @ Slot { state: State::Done(reply), request, .. }) = self.slots.front()
         {
             renderer.render(out, request, slot.form, reply, read_errors_miss);
-            if request.key.bytes().len() > 0 {
+            if !request.key.is_empty() {
                 turn.worker.totals.requests[request.command as usize]
                     [Outcome::of(request, reply) as usize]
                     .add(1);
@@ -426,6 +476,12 @@ impl Pipeline {
         }
         self.base != before
     }
+}
+
+/// Values behind the first give way sooner, or they could take the memory that it needs and
+/// then wait for it for ever.
+fn has_memory(index: usize) -> bool {
+    if index == 0 { buffer::has_room(0) } else { !buffer::is_short() }
 }
 
 #[cold]

@@ -70,6 +70,23 @@ impl Index {
         chain(arena, self.head_at(self.bucket(hash))).find(|&chunk| arena.key(chunk) == key)
     }
 
+    /// Prefetches the bucket at step 0, and after that each next item on the way to the key.
+    /// Returns whether another step could help.
+    pub fn prefetch(&self, arena: &Arena, hash: Hash, key: &[u8], step: usize) -> bool {
+        if self.items == 0 {
+            return false;
+        }
+        let head = self.head_at(self.bucket(hash));
+        let Some(passed) = step.checked_sub(1) else {
+            arena.prefetch(head, 1);
+            return true;
+        };
+        let mut chunks = chain(arena, head);
+        let found = chunks.by_ref().take(passed).any(|chunk| arena.key(chunk) == key);
+        let next = if found { None } else { chunks.next() };
+        next.inspect(|chunk| arena.prefetch(chunk.offset(), 3 * LINE_BYTES + 1)).is_some()
+    }
+
     /// Whether `add_page` must come before the next `insert`.
     pub fn needs_page(&self) -> bool {
         self.items >= self.capacity(self.pages.len())

@@ -24,6 +24,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use parking_lot::{Mutex, MutexGuard};
 
 pub use entry::Entry;
+use index::Hash;
 pub use layout::Item;
 use layout::MAX_KEY_BYTES;
 use settings::Geometry;
@@ -33,6 +34,9 @@ pub use stats::Stats;
 
 /// What memcached adds to a key and value. Counting the same makes the same items too large.
 const MEMCACHED_OVERHEAD: usize = 59;
+/// The most keys that one `prefetch` takes.
+pub const PREFETCH_KEYS: usize = 64;
+const PREFETCH_STEPS: usize = 4;
 const BUCKETS_PER_SCAN: usize = 256;
 
 pub struct Store {
@@ -82,6 +86,24 @@ impl Store {
     /// Locks the key's shard until the entry is dropped. An expired or flushed item is absent.
     pub fn entry<'a>(&'a self, key: &'a [u8], now: u32) -> Entry<'a> {
         Entry::new(self, key, now)
+    }
+
+    /// Brings the keys' items into the processor's cache. A lookup is a chain of cache misses,
+    /// and taking each step for all the keys together lets their misses overlap.
+    pub fn prefetch<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
+        let (mut wanted, mut count) = ([(Hash::new(b"", 0), &b""[..]); PREFETCH_KEYS], 0);
+        for (place, key) in wanted.iter_mut().zip(keys) {
+            (*place, count) = ((Hash::new(key, self.seed), key), count + 1);
+        }
+        for step in 0..PREFETCH_STEPS {
+            for index in 0..std::mem::take(&mut count) {
+                let (hash, key) = wanted[index];
+                let shard = self.shards[hash.shard(self.shards.len())].try_lock();
+                if shard.is_some_and(|shard| shard.index.prefetch(&shard.arena, hash, key, step)) {
+                    (wanted[count], count) = ((hash, key), count + 1);
+                }
+            }
+        }
     }
 
     /// Whether such an item may be stored. If so, storing it cannot fail.
