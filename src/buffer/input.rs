@@ -88,7 +88,12 @@ impl Input {
         if Rc::strong_count(block) == 1 && (fits || (spare > 0 && self.start == 0)) {
             return None;
         }
-        let next = if wanted > len { wanted.min(len * SLACK) } else { len * 2 };
+        let next = match wanted {
+            _ if wanted <= len => len * 2,
+            _ if wanted <= len * SLACK => wanted,
+            // The last step is the long one, or senders that wait for room would hold all of it.
+            _ => wanted.div_ceil(SLACK).min(len * SLACK),
+        };
         Some(next.max(Self::READ_SIZE))
     }
 

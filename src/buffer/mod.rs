@@ -20,6 +20,7 @@ pub const LARGE: usize = 16 << 10;
 const SMALLEST: usize = 64;
 /// Enough classes for blocks of up to 2 MiB; larger ones go back to the allocator.
 const CLASSES: usize = 61;
+const LARGEST_KEPT: usize = 2 << 20;
 const MOST_KEPT: usize = 8 << 20;
 /// Threads report their use in steps of this size, to keep off the shared counter.
 const REPORT_STEP: isize = 512 << 10;
@@ -67,6 +68,9 @@ impl FreeList {
 fn class_of(len: usize) -> (usize, usize) {
     if len <= SMALLEST {
         return (0, SMALLEST);
+    } else if len > LARGEST_KEPT {
+        // Never reused, so rounding it up would only waste the budget.
+        return (CLASSES, len);
     }
     let shift = (len - 1).ilog2() as usize - 2;
     let quarters = ((len - 1) >> shift) + 1;
@@ -145,6 +149,14 @@ pub fn give_back() {
 
 pub fn set_limit(bytes: usize) {
     LIMIT.store(bytes, Relaxed);
+    // Left alone, glibc learns to keep freed blocks of up to 32 MiB, per thread and over budget.
+    #[cfg(target_env = "gnu")]
+    #[allow(unsafe_code)]
+    // SAFETY: `mallopt` takes no pointer, and takes the allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGEST_KEPT as i32 + 4096);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * LARGEST_KEPT as i32);
+    }
 }
 
 pub fn limit() -> usize {
