@@ -20,7 +20,7 @@ use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Ve
 const MAGIC: &[u8; 16] = b"\0\xffshuntly:c1\xff\0\r\n";
 /// How much is on its way to or from the servers at once.
 const WINDOW_BYTES: usize = 4 << 20;
-/// How often a read that waits for buffer memory looks again, and for how long.
+/// How often a wait for buffer memory or a full connection looks again, and for how long.
 const ROOM_RETRY: Duration = Duration::from_millis(5);
 const ROOM_PATIENCE: Duration = Duration::from_secs(3);
 pub const MIN_SIZE: usize = 1024;
@@ -41,6 +41,20 @@ struct Manifest {
     len: u32,
     size: u32,
     checksum: u64,
+}
+
+fn window_bytes() -> usize {
+    WINDOW_BYTES.min(buffer::limit() / 16)
+}
+
+/// Waits a moment for room, or refuses once the deadline has passed.
+async fn pause(deadline: Time, lacking: Cause) -> Result<(), Reply> {
+    if Time::now() >= deadline {
+        // A refusal, since a read that fails for memory is tried again at once.
+        return Err(Reply::refused(lacking.message(), false));
+    }
+    tokio::time::sleep(ROOM_RETRY).await;
+    Ok(())
 }
 
 impl Manifest {
@@ -67,7 +81,7 @@ impl Manifest {
             let key = Key::new(format!("shuntly:c1:{:032x}:{index}", self.id).as_bytes());
             (key, index * size..len.min((index + 1) * size))
         });
-        let window = (WINDOW_BYTES / size).clamp(1, 64);
+        let window = (window_bytes() / size).clamp(1, 64);
         std::iter::from_fn(move || {
             Some(Vec::from_iter(pieces.by_ref().take(window))).filter(|it| !it.is_empty())
         })
@@ -79,6 +93,20 @@ impl Chunk {
         self.child.call(&Request::new(Command::Gets, key.clone()), &context.aside()).await
     }
 
+    /// Every command on a piece is repeatable, so a lack of room in the proxy only delays it.
+    async fn piece(&self, request: &Request, context: &Context) -> Reply {
+        let deadline = Time::now() + ROOM_PATIENCE;
+        loop {
+            // A journey of its own, as small pieces outnumber what one may call.
+            let reply = self.child.call(request, &context.detached().aside()).await;
+            if !(reply.is_failed() && matches!(reply.cause, Cause::Memory | Cause::Busy)) {
+                return reply;
+            } else if let Err(refusal) = pause(deadline, reply.cause).await {
+                return refusal;
+            }
+        }
+    }
+
     /// Sends one command per piece. Returns the first reply that is not a success.
     async fn for_pieces(
         &self,
@@ -88,13 +116,11 @@ impl Chunk {
         mut each: impl FnMut(&Reply),
     ) -> Result<(), Reply> {
         for window in manifest.windows() {
-            // Each window is a journey of its own, as small pieces outnumber what one may call.
-            let context = &context.detached().aside();
             let requests =
                 Vec::from_iter(window.into_iter().map(|(key, range)| command(key, range)));
             for (request, reply) in requests
                 .iter()
-                .zip(join_all(requests.iter().map(|it| self.child.call(it, context))).await)
+                .zip(join_all(requests.iter().map(|it| self.piece(it, context))).await)
             {
                 if !reply.is_ok() && request.command != Command::Delete {
                     return Err(reply);
@@ -118,12 +144,8 @@ impl Chunk {
             return Err(Reply::error(TOO_LARGE));
         }
         let deadline = Time::now() + ROOM_PATIENCE;
-        while !buffer::has_room(len + len.min(WINDOW_BYTES)) {
-            if Time::now() >= deadline {
-                // Not `Cause::Memory`, which would have the read tried again at once.
-                return Err(Reply::refused(Cause::Memory.message(), false));
-            }
-            tokio::time::sleep(ROOM_RETRY).await;
+        while !buffer::has_room(len + len.min(window_bytes())) {
+            pause(deadline, Cause::Memory).await?;
         }
         let mut value = Buf::with_capacity(len);
         let append =
@@ -143,8 +165,10 @@ impl Chunk {
             Command::Touch => Request { command: Command::Gat, ..request.clone() },
             _ => request.clone(),
         };
+        let (aside, mut replaced) = (context.aside(), false);
         for _ in 0..ATTEMPTS {
-            let head = self.child.call(&for_head, context).await;
+            // A near copy below may be what is out of date.
+            let head = self.child.call(&for_head, if replaced { &aside } else { context }).await;
             let Some(manifest) = Manifest::of(&head) else { return head };
             let mut whole = match wants_value {
                 true => self.assemble(manifest, context).await.map(Some),
@@ -159,7 +183,7 @@ impl Chunk {
                 Ok(value) => return Reply { value, size: Some(manifest.len), ..head },
                 // A writer may have replaced it meanwhile, and a lease below must see the miss.
                 Err(reply) if reply.is_miss() && request.is_repeatable() => {
-                    self.forget(&request.key, manifest, context).await
+                    replaced = self.forget(&request.key, manifest, context).await
                 }
                 Err(reply) => return reply,
             }
@@ -168,13 +192,16 @@ impl Chunk {
     }
 
     /// Removes a manifest that has lost a piece, or `add` would fail on a key that reads as absent.
-    async fn forget(&self, key: &Key, manifest: Manifest, context: &Context) {
+    /// Returns whether another value had taken its place.
+    async fn forget(&self, key: &Key, manifest: Manifest, context: &Context) -> bool {
         let head = self.head(key, context).await;
-        if Manifest::of(&head) == Some(manifest) {
+        let is_there = Manifest::of(&head) == Some(manifest);
+        if is_there {
             let delete = Request { cas: head.cas, ..Request::new(Command::Delete, key.clone()) };
             self.child.call(&delete.asking(b"C"), &context.aside()).await;
             self.discard(Some(manifest), context).await;
         }
+        head.is_ok() && !is_there
     }
 
     async fn store(&self, request: &Request, context: &Context) -> Reply {
