@@ -1,0 +1,14 @@
+//! The routes that protect a database or lift a limit, against real memcached servers.
+
+mod chunk;
+mod composed;
+mod digest;
+mod formats;
+mod lease;
+mod namespace;
+mod near;
+mod recipes;
+mod rig;
+#[path = "../support/mod.rs"]
+mod support;
+mod wire;
