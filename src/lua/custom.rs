@@ -35,7 +35,9 @@ struct Call {
     context: Context,
     requests: RefCell<Vec<Request>>,
     replies: RefCell<Vec<(Outcome, Reply)>>,
-    sends: Cell<usize>,
+    /// Also in `context`, for the functions below.
+    sends: Rc<Cell<usize>>,
+    has_sent: Cell<bool>,
 }
 
 #[derive(Clone)]
@@ -74,6 +76,7 @@ impl LuaRequest {
     fn send(&self, route: Rc<Node>) -> Result<impl Future<Output = Reply> + use<>> {
         let (call, request) = (live(&self.0)?, self.get()?);
         call.sends.set(within_limit(call.sends.get())? + 1);
+        call.has_sent.set(true);
         let context = call.context.clone();
         Ok(async move { route.call(&request, &context).await })
     }
@@ -195,12 +198,15 @@ impl Custom {
         context: &Context,
     ) -> std::result::Result<Reply, String> {
         let (requests, replies) = (RefCell::new(vec![request.clone()]), RefCell::default());
-        let call =
-            Rc::new(Call { context: context.clone(), requests, replies, sends: Cell::new(0) });
+        let sends = context.sends.clone().unwrap_or_default();
+        let mut context = context.clone();
+        context.sends = Some(sends.clone());
+        let has_sent = Cell::new(false);
+        let call = Rc::new(Call { context, requests, replies, sends, has_sent });
         let running = self.function.call_async::<Value>(LuaRequest(Rc::downgrade(&call), 0));
         let returned = self.budget.run_async(running).await.map_err(|error| describe(&error))?;
         let mut reply = match LuaRoute::node(&returned) {
-            Some(route) => route.call(request, context).await,
+            Some(route) => route.call(request, &call.context).await,
             None => {
                 let reply =
                     returned.as_userdata().and_then(|it| it.borrow::<LuaReply>().ok()?.get().ok());
@@ -216,7 +222,7 @@ impl Custom {
             }
         };
         // Whatever the function sent may have taken effect, so a failure is not safe to retry.
-        reply.sent |= call.sends.get() > 0;
+        reply.sent |= call.has_sent.get();
         match message::answers(request, &reply) {
             true => Ok(reply),
             false => Err(format!(

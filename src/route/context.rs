@@ -56,6 +56,8 @@ pub struct Invalidation {
 pub struct Context {
     pub journey: Rc<Journey>,
     pub invalidation: Option<Rc<Invalidation>>,
+    /// Counts the sends of a function and of all functions below it, which share one limit.
+    pub sends: Option<Rc<Cell<usize>>>,
     pub(super) held: Held,
     /// A route is asking for itself, and no lease or near copy is to answer it.
     pub(super) is_aside: bool,
@@ -77,6 +79,7 @@ impl Context {
         Self {
             journey,
             invalidation: None,
+            sends: None,
             held: Held::default(),
             is_aside: false,
             trail: None,
@@ -86,7 +89,11 @@ impl Context {
 
     /// For work that is no part of the client's answer.
     pub fn detached(&self) -> Self {
-        Self { depth: self.depth, ..Self::new(self.journey.origin.clone(), self.journey.started) }
+        Self {
+            depth: self.depth,
+            sends: self.sends.clone(),
+            ..Self::new(self.journey.origin.clone(), self.journey.started)
+        }
     }
 
     pub fn replay(&self, leaf: Rc<Leaf>, request: Request, reply: Reply) {

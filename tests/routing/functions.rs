@@ -138,16 +138,17 @@ fn a_broken_function_fails_one_request_and_logs_its_line() {
 #[test]
 fn functions_that_lead_to_themselves_end() {
     let lua = r#"
-        local s, c, w
+        local calls, s, c, w = counter("calls")
         s = route.select(function() return s end)
         c = route.custom(function(req) return c:send(req) end)
-        w = route.custom(function(req) return route.all({ w, w }, req)[1] end)
+        w = route.custom(function(req) calls:add() return route.all({ w, w }, req)[1] end)
         return route.prefix({ s = s, c = c, w = w }, pools.a)"#;
     let mut rig = Rig::new(1, lua);
     for key in ["s", "c", "w"] {
         assert!(rig.client.ask(&format!("get {key}")).starts_with("SERVER_ERROR"));
         assert_eq!(rig.client.set("k", "1"), "STORED");
     }
+    assert!(rig.proxy.metric("shuntly_script_events_total{name=\"calls\"") <= 1025.0);
 }
 
 #[test]

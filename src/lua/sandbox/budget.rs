@@ -83,7 +83,11 @@ impl Budget {
         poll_fn(|context| {
             let call = guard.call.as_mut().as_pin_mut().expect("emptied only on drop");
             let began = Instant::now();
-            let since = began.checked_sub(spent).unwrap_or(began);
+            let mut since = began.checked_sub(spent).unwrap_or(began);
+            // A call that another is waiting on runs on that one's time too.
+            if let Meter::Running(outer) = self.0.meter.get() {
+                since = since.min(outer);
+            }
             let outer = self.0.meter.replace(Meter::Running(since));
             let poll = call.poll(context);
             match (poll, self.0.meter.replace(outer)) {
