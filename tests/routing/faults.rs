@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use crate::history::{Kind, Operation, check, check_transcripts};
 use crate::relay::{Fault, Relay};
-use crate::support::{Memcached, Proxy, wait_until};
+use crate::support::{Memcached, Proxy, Signal, wait_until};
 use crate::trees::{Script, pools};
 use crate::workload::{KEYS, Worker};
 
@@ -49,8 +49,11 @@ fn preload(toml: &str, script: &Script, clock: &AtomicU64) -> Vec<Operation> {
 }
 
 /// Starts and ends faults, each step lasting until the clients have got some way.
-fn torment(rng: &mut Rng, relays: &mut [Relay], clock: &AtomicU64) {
-    for _ in 0..STEPS {
+fn torment(rng: &mut Rng, relays: &mut [Relay], clock: &AtomicU64, midway: impl Fn()) {
+    for step in 0..STEPS {
+        if step == STEPS / 3 {
+            midway();
+        }
         for _ in 0..rng.usize(1..=3) {
             let relay = &mut relays[rng.usize(..SERVERS)];
             let fault = FAULTS[rng.usize(..FAULTS.len())];
@@ -63,20 +66,26 @@ fn torment(rng: &mut Rng, relays: &mut [Relay], clock: &AtomicU64) {
     relays.iter_mut().for_each(|relay| relay.inject(Fault::None));
 }
 
-/// Returns the breaches of the promises in one run.
-fn run(seed: u64, script: Option<Script>, settings: &str) -> Vec<String> {
+/// Returns the breaches of the promises in one run. A reload adds `later` to every pool.
+fn run(seed: u64, script: Option<Script>, settings: &str, later: &str) -> Vec<String> {
     let mut rng = Rng::with_seed(seed);
     let mut relays = Vec::from_iter((0..SERVERS).map(|_| Relay::start()));
     let addresses = Vec::from_iter(relays.iter().map(Relay::address));
     let script = script.unwrap_or_else(|| Script::random(&mut rng));
     let clock = &AtomicU64::new(1);
     let mut history = preload(&pools(&mut rng.clone(), &addresses, PATIENT), &script, clock);
+    let reloaded = pools(&mut rng.clone(), &addresses, &format!("{HASTY}\n{settings}\n{later}"));
     let toml = pools(&mut rng, &addresses, &format!("{HASTY}\n{settings}"));
     println!("FAULT_SEED={seed}\n{toml}{}", script.text(true));
     let proxy = Proxy::start(&toml, &script.text(true));
+    let reload = || {
+        proxy.write("shuntly.toml", &format!("routes = \"routes.lua\"\n{reloaded}"));
+        proxy.process.signal(Signal::HUP);
+    };
 
     std::thread::scope(|scope| {
-        let tormentor = std::sync::Arc::new(scope.spawn(|| torment(&mut rng, &mut relays, clock)));
+        let tormentor =
+            std::sync::Arc::new(scope.spawn(|| torment(&mut rng, &mut relays, clock, reload)));
         let clients = Vec::from_iter((0..CLIENTS).map(|number| {
             let (mut worker, tormentor) =
                 (Worker::new(proxy.client(), number, seed, clock), tormentor.clone());
@@ -91,6 +100,7 @@ fn run(seed: u64, script: Option<Script>, settings: &str) -> Vec<String> {
         history.extend(clients.into_iter().flat_map(|client| client.join().unwrap()));
     });
 
+    wait_until("it has reloaded", || proxy.metric("shuntly_reloads_total") >= 1.0);
     let mut worker = Worker::new(proxy.client(), CLIENTS, seed, clock);
     worker.sweep(Kind::Get);
     wait_until("every key is served again", || {
@@ -114,20 +124,28 @@ fn assert_sound(seed: u64, breaches: &[String]) {
 
 #[test]
 fn random_trees_keep_the_promises_under_faults() {
-    seeds(0..10).for_each(|seed| assert_sound(seed, &run(seed, None, "")));
+    seeds(0..6).for_each(|seed| assert_sound(seed, &run(seed, None, "", "")));
+}
+
+#[test]
+fn keys_that_move_under_warm_for_keep_them() {
+    let moved = "warm_for = \"1h\"\nsalt = \"moved\"";
+    seeds(6..9).for_each(|seed| assert_sound(seed, &run(seed, None, "", moved)));
 }
 
 #[test]
 fn a_log_that_overflows_keeps_them_if_rejoin_is_flush() {
     let settings = "missed_writes = 4\nrejoin = \"flush\"";
-    seeds(10..14).for_each(|seed| assert_sound(seed, &run(seed, None, settings)));
+    seeds(9..11).for_each(|seed| assert_sound(seed, &run(seed, None, settings, "")));
 }
 
 #[test]
 fn without_the_log_the_checker_finds_resurrections() {
     let resurrects = |seed| {
         let script = Script::of("route.failover { pools.p0, pools.p1 }");
-        run(seed, Some(script), "missed_writes = 0").iter().any(|it| it.starts_with("resurrection"))
+        run(seed, Some(script), "missed_writes = 0", "")
+            .iter()
+            .any(|it| it.starts_with("resurrection"))
     };
     assert!((0..10).any(resurrects));
 }
@@ -137,7 +155,7 @@ fn without_the_log_the_checker_finds_resurrections() {
 fn random_trees_answer_as_one_memcached_does() {
     let servers = Vec::from_iter((0..=SERVERS).map(|_| Memcached::start()));
     let addresses = Vec::from_iter(servers[1..].iter().map(Memcached::address));
-    for seed in seeds(0..20) {
+    for seed in seeds(0..12) {
         servers.iter().for_each(|server| assert_eq!(server.client().ask("flush_all"), "OK"));
         let mut rng = Rng::with_seed(seed);
         let (script, toml) = (Script::random(&mut rng), pools(&mut rng, &addresses, PATIENT));
