@@ -26,6 +26,13 @@ impl<T: Default> Family<T> {
         if let Some((_, copy)) = copies.iter().find(|(owner, _)| *owner == thread) {
             return copy.clone();
         }
+        // Reloads build trees on threads that come and go, whose copies would otherwise pile up.
+        for (owner, copy) in copies.iter_mut() {
+            if Arc::get_mut(copy).is_some() {
+                *owner = thread;
+                return copy.clone();
+            }
+        }
         let copy = Arc::<T>::default();
         copies.push((thread, copy.clone()));
         copy
@@ -47,5 +54,20 @@ impl<T: Default> Family<T> {
             sum
         };
         self.0.lock().iter().map(|(label, copies)| (label.clone(), total(copies))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::meter::Counter;
+
+    #[test]
+    fn passing_threads_share_one_copy_and_lose_no_count() {
+        static FAMILY: Family<Counter> = Family::new();
+        let _held = FAMILY.get("label");
+        (0..20).for_each(|_| thread::spawn(|| FAMILY.get("label").add(1)).join().unwrap());
+        assert_eq!(FAMILY.0.lock()["label"].len(), 2);
+        assert_eq!(FAMILY.sum(|counter, sum: &mut u64| *sum += counter.get())["label"], 20);
     }
 }
