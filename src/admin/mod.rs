@@ -26,7 +26,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
-use self::explain::Explainer;
 use self::history::History;
 use crate::generation::Live;
 use crate::logging::limited;
@@ -47,7 +46,14 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
 /// Path, content type and text of each file of the status page.
 const PAGE: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+    ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
+    ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
     ("/page.js", SCRIPT, include_str!("page/page.js")),
+    ("/dom.js", SCRIPT, include_str!("page/dom.js")),
+    ("/explain.js", SCRIPT, include_str!("page/explain.js")),
+    ("/format.js", SCRIPT, include_str!("page/format.js")),
+    ("/plot.js", SCRIPT, include_str!("page/plot.js")),
+    ("/status.js", SCRIPT, include_str!("page/status.js")),
 ];
 
 type Response = hyper::Response<Full<Bytes>>;
@@ -55,15 +61,16 @@ type Response = hyper::Response<Full<Bytes>>;
 struct Admin {
     live: Arc<Live>,
     history: History,
-    explainer: Explainer,
     /// One report is made at a time, however many are asked for.
-    turn: Arc<Semaphore>,
+    reporting: Arc<Semaphore>,
+    /// Apart from reports, so that a slow script delays no scrape.
+    explaining: Arc<Semaphore>,
 }
 
 /// Serves until it is dropped. It must run in a `LocalSet`.
 pub async fn serve(listener: TcpListener, live: Arc<Live>) {
-    let (history, explainer) = Default::default();
-    let admin = Rc::new(Admin { live, history, explainer, turn: Arc::new(Semaphore::new(1)) });
+    let [reporting, explaining] = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
+    let admin = Rc::new(Admin { live, history: History::default(), reporting, explaining });
     tokio::join!(admin.history.keep(), accept(listener, admin.clone()));
 }
 
@@ -110,17 +117,17 @@ impl Admin {
             "/healthz" => plain(StatusCode::OK, "ok"),
             "/readyz" if self.live.ready.load(Relaxed) => plain(StatusCode::OK, "ready"),
             "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
-            "/metrics" => self.report(PROMETHEUS, metrics::render).await,
+            "/metrics" => {
+                self.make(&self.reporting, PROMETHEUS, |live| Ok(metrics::render(live))).await
+            }
             "/status" => {
                 let points = self.history.points();
-                self.report(JSON, move |live| status::of(live, &points).to_string()).await
+                let status = move |live: &Live| Ok(status::of(live, &points).to_string());
+                self.make(&self.reporting, JSON, status).await
             }
             "/explain" => {
-                let (generation, query) = (self.live.current.load_full(), uri.query());
-                match self.explainer.explain(generation, query.unwrap_or_default()).await {
-                    Ok(json) => respond(StatusCode::OK, JSON, json),
-                    Err((status, cause)) => plain(status, &cause),
-                }
+                let query = uri.query().unwrap_or_default().to_owned();
+                self.make(&self.explaining, JSON, move |live| explain::answer(live, &query)).await
             }
             path => match PAGE.iter().find(|file| file.0 == path) {
                 Some(&(_, kind, text)) => respond(StatusCode::OK, kind, text),
@@ -132,18 +139,22 @@ impl Admin {
         }
     }
 
-    async fn report(
+    /// Makes a body on another thread, once it is its turn. An error is the client's mistake.
+    async fn make(
         &self,
+        turns: &Arc<Semaphore>,
         kind: &'static str,
-        make: impl FnOnce(&Live) -> String + Send + 'static,
+        body: impl FnOnce(&Live) -> Result<String, String> + Send + 'static,
     ) -> Response {
-        let (live, turn) = (self.live.clone(), self.turn.clone().acquire_owned().await);
+        let (live, turn) = (self.live.clone(), turns.clone().acquire_owned().await);
         let made = spawn_blocking(move || {
+            // Held here, because the work goes on even if the client leaves.
             let _turn = turn;
-            make(&live)
+            body(&live)
         });
         match made.await {
-            Ok(text) => respond(StatusCode::OK, kind, text),
+            Ok(Ok(text)) => respond(StatusCode::OK, kind, text),
+            Ok(Err(mistake)) => plain(StatusCode::BAD_REQUEST, &mistake),
             Err(error) => plain(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
         }
     }

@@ -1,5 +1,7 @@
 //! The `process_*` series that every Prometheus client reports.
 
+use std::sync::LazyLock;
+
 use procfs::ProcResult;
 use procfs::process::Process;
 use rustix::process::{Resource, getrlimit};
@@ -7,16 +9,17 @@ use rustix::process::{Resource, getrlimit};
 use super::exposition::Exposition;
 use crate::clock;
 
+/// Worked out once, so that a step of the wall clock does not look like a restart.
+static STARTED: LazyLock<u64> =
+    LazyLock::new(|| clock::unix_time().saturating_sub(clock::uptime()).as_secs());
+
 pub fn report(out: &mut Exposition) {
     // A sandbox may hide /proc, which should cost only these series.
     let _ = report_procfs(out);
-    let started = clock::unix_time().saturating_sub(clock::uptime()).as_secs();
-    static STARTED: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
-    let started = *STARTED.get_or_init(|| started);
     out.gauge(
         "process_start_time_seconds",
         &[],
-        started,
+        *STARTED,
         "When the process started, in Unix time.",
     );
     if let Some(most) = getrlimit(Resource::Nofile).current {

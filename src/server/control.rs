@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+
 use super::client::{Client, Phase};
 use super::pipeline::{Pipeline, Turn};
 use super::stats;
@@ -14,6 +16,9 @@ use crate::protocol::{
     WRONG_PASSWORD,
 };
 use crate::store::Cursor;
+
+/// The bytes of a key that memcached's listing escapes.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// How far `lru_crawler metadump` has come.
 #[derive(Clone, Copy, Default)]
@@ -33,7 +38,7 @@ impl Dump {
             let _ = writeln!(
                 lines,
                 "key={} exp={} la={} cas={} fetch={} cls={class} size={} flags={}",
-                form_urlencoded::byte_serialize(key).collect::<String>().replace('+', "%20"),
+                percent_encode(key, ESCAPED),
                 if item.expires == 0 { -1 } else { epoch + i64::from(item.expires) },
                 epoch + i64::from(item.last_access),
                 item.cas,
