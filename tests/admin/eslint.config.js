@@ -1,0 +1,14 @@
+import js from "@eslint/js";
+import globals from "globals";
+
+const markup = ["innerHTML", "outerHTML", "insertAdjacentHTML"];
+
+export default [
+  js.configs.recommended,
+  {
+    languageOptions: { globals: globals.browser },
+    rules: {
+      "no-restricted-properties": ["error", ...markup.map((property) => ({ property, message: "Keys must stay text." }))],
+    },
+  },
+];
