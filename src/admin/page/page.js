@@ -152,14 +152,15 @@ function routes({ routes: root, config }, rates) {
 function pool({ name, replicas, warming, requests, servers, store }, rates) {
   const total = Object.values(requests).reduce((sum, it) => sum + it, 0);
   const [hits, misses] = ["hit", "miss"].map((result) => rates.of(`${result} ${name}`, requests[result]) ?? 0);
-  const ratio = percent(hits + misses > 0 ? hits / (hits + misses) : null);
+  const rate = rates.of(`pool ${name}`, total);
+  const ratio = hits + misses > 0 ? ` · ${percent(hits / (hits + misses))} hits` : "";
   const title = make(
     "h2",
     `Pool ${name}`,
     store && make("small", "embedded"),
     replicas > 1 && make("small", `${replicas} replicas`),
     warming && make("span.pill.blue", "warming"),
-    make("small", `${count(rates.of(`pool ${name}`, total))} requests/s · ${ratio} hits`),
+    make("small", total > 0 && `${count(rate)} requests/s${ratio}`),
   );
   if (store) {
     const evictions = count(rates.of(`evictions ${name}`, store.evictions));
@@ -169,7 +170,8 @@ function pool({ name, replicas, warming, requests, servers, store }, rates) {
   }
   if (servers.length === 0) return make("section", title, make("p.quiet", "No server has been discovered yet."));
   const head = ["Server", "State", "Requests/s", "Errors", "Owed keys"].map((it) => make("th", it));
-  return make("section", title, make("table", make("tr", ...head), ...servers.map((it) => server(it, rates))));
+  const downFirst = [...servers].sort((a, b) => Number(a.up) - Number(b.up));
+  return make("section", title, make("table", make("tr", ...head), ...downFirst.map((it) => server(it, rates))));
 }
 
 /**
