@@ -11,6 +11,7 @@ use mlua::{BorrowedBytes, Function, IntoLua, Lua, Table, Value};
 use super::builder::{Builder, LuaRoute};
 use super::sandbox::{Budget, describe};
 use super::{failed, globals, message, place};
+use crate::buffer::Bytes;
 use crate::protocol::{Command, Request};
 use crate::route::{Answer, Context, Explanation, Node, Origin, Plan, Route, Traits, Walk};
 
@@ -23,7 +24,8 @@ return function(key)
   return numbers[route] or { route }
 end";
 
-type Current = RefCell<Option<(Request, Rc<Origin>)>>;
+/// What the function may read of the request besides its key, overwritten for each call.
+type Current = RefCell<(Request, Rc<Origin>)>;
 
 pub struct Select {
     caller: Function,
@@ -51,9 +53,9 @@ impl Select {
     ) -> mlua::Result<Self> {
         let current = Rc::<Current>::default();
         let seen = current.clone();
-        let field = lua.create_function(move |lua, name: BorrowedBytes| match &*seen.borrow() {
-            Some((request, origin)) => message::request_field(lua, request, origin, &name),
-            None => Err(mlua::Error::runtime("this request has ended")),
+        let field = lua.create_function(move |lua, name: BorrowedBytes| {
+            let (request, origin) = &*seen.borrow();
+            message::request_field(lua, request, origin, &name)
         })?;
         let numbers: Table = lua.named_registry_value(globals::NUMBERS)?;
         let caller = lua.load(CALLER).set_name("=route.select").call((&pick, numbers, field))?;
@@ -62,9 +64,19 @@ impl Select {
 
     #[inline]
     fn pick(&self, request: &Request, origin: &Rc<Origin>) -> Result<Rc<Node>, String> {
-        self.current.replace(Some((request.clone(), origin.clone())));
+        {
+            let (seen, seen_origin) = &mut *self.current.borrow_mut();
+            Request {
+                command: seen.command,
+                flags: seen.flags,
+                ttl: seen.ttl,
+                delta: seen.delta,
+                ..
+            } = *request;
+            (seen.value, *seen_origin) = (request.value.clone(), origin.clone());
+        }
         let picked = self.budget.run(|| self.caller.call::<Value>(KeyArgument(&request.key)));
-        self.current.take();
+        self.current.borrow_mut().0.value = Bytes::default();
         let returned = match picked.map_err(|error| describe(&error))? {
             Value::Integer(number) => {
                 let node = self.builder.upgrade().and_then(|builder| builder.node(number as usize));
