@@ -25,7 +25,7 @@ struct Counting;
 // SAFETY: both calls go to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if IS_WORKER.get() {
+        if is_worker() {
             ALLOCATIONS.fetch_add(1, Relaxed);
         }
         unsafe { System.alloc(layout) }
@@ -39,15 +39,16 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-thread_local! {
-    /// True of every thread but the two that clear it.
-    static IS_WORKER: std::cell::Cell<bool> = const { std::cell::Cell::new(true) };
+/// Asks the kernel, since the standard library may allocate to name a thread.
+fn is_worker() -> bool {
+    let mut name = [0u8; 16];
+    // SAFETY: the call writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name.starts_with(b"worker")
 }
 
 fn be_the_proxy() -> ExitCode {
-    IS_WORKER.set(false);
     std::thread::spawn(|| {
-        IS_WORKER.set(false);
         std::io::stdin().lines().for_each(|_| println!("{}", ALLOCATIONS.load(Relaxed)));
     });
     shuntly::main()
@@ -100,13 +101,12 @@ fn check(name: &str, pools: &str, routes: &str) {
     wait_until("shuntly listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
     let mut client = Client::connect(port);
     exercise(&mut client, 200);
-    let (before, began) = (count(), std::time::Instant::now());
+    let before = count();
     exercise(&mut client, ROUNDS);
     let allocations = count() - before;
-    // Watching the config files allocates with time, not with requests.
-    let background = 50 * (began.elapsed().as_secs() + 1);
     println!("{name}: {allocations} allocations in {} requests", ROUNDS * REQUESTS_PER_ROUND);
-    assert!(before > 0 && allocations < background.min(ROUNDS), "{name} allocates per request");
+    // A pause lets the worker free spare blocks, which it then allocates again.
+    assert!(before > 0 && allocations < ROUNDS / 50, "{name} allocates per request");
 }
 
 fn main() -> ExitCode {
