@@ -15,7 +15,11 @@ impl Setup {
     pub fn start(servers: usize, toml: &str) -> Self {
         let name = ["embedded", "one server", "sharded"][servers.min(2)];
         let servers = Vec::from_iter((0..servers).map(|_| memcached()));
-        let pool = if servers.is_empty() { EMBEDDED.into() } else { pool(&addresses(&servers)) };
+        let pool = match servers.len() {
+            0 => EMBEDDED.into(),
+            // With several connections to a server, one key's commands must still keep their order.
+            count => format!("{}connections = {count}\n", pool(&addresses(&servers))),
+        };
         Self { name, proxy: Proxy::start(&format!("threads = 2\n{toml}\n{pool}"), ""), servers }
     }
 

@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::setup::{Setup, is_old, memcached};
-use crate::support::Client;
+use crate::setup::{Setup, is_old, memcached, pool};
+use crate::support::{Client, Proxy};
 use pattern::{Piece, Tokens};
 
 const STEPS: usize = 2500;
@@ -226,18 +226,23 @@ fn history<'a, D: Dialect>(
 fn compare<D: Dialect>() {
     let seeds = std::env::var("WIRE_SEEDS").map_or(3, |count| count.parse().unwrap());
     let reference = memcached();
-    let setups = Vec::from_iter(Setup::each(""));
-    let mut failures = Vec::new();
+    let node = Setup::start(0, "");
+    let proxy = Proxy::start(&pool(&format!("[\"127.0.0.1:{}\"]", node.proxy.port)), "");
+    let chained = Setup { name: "in front of another shuntly", proxy, servers: Vec::new() };
+    let setups = Vec::from_iter(Setup::each("").chain([chained]));
     for seed in 0..seeds {
-        let batches = record::<D>(seed, &mut reference.client(), is_old(&reference));
-        for setup in &setups {
-            let failure = replay::<D>(seed, &batches, setup.proxy.client()).err();
-            failures
-                .extend(failure.map(|failure| format!("seed {seed}, {}:\n{failure}", setup.name)));
-        }
-        assert!(failures.len() < 6, "{}", failures.join("\n\n"));
+        let batches = &record::<D>(seed, &mut reference.client(), is_old(&reference));
+        std::thread::scope(|scope| {
+            for setup in &setups {
+                let (name, client) = (setup.name, setup.proxy.client());
+                scope.spawn(move || {
+                    if let Err(failure) = replay::<D>(seed, batches, client) {
+                        panic!("seed {seed}, {name}:\n{failure}");
+                    }
+                });
+            }
+        });
     }
-    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
 #[test]
