@@ -179,6 +179,8 @@ impl Health {
         if !std::mem::replace(&mut state.down, true) {
             self.counts.changes.fetch_add(1, Relaxed);
             tracing::warn!(server = self.address, cause, "server is down");
+            // Requests that wait for an owed key can go elsewhere now.
+            self.settled.notify_waiters();
         }
     }
 
