@@ -75,7 +75,8 @@ impl Remote {
             let mut stream = self.dial().await?;
             if let Some(credentials) = &self.credentials {
                 // memcached takes a set as the login; the expiry keeps other servers from storing it.
-                let login = format!("set auth 0 -1 {}\r\n{credentials}\r\n", credentials.len());
+                let login =
+                    format!("set shuntly:login 0 -1 {}\r\n{credentials}\r\n", credentials.len());
                 if exchange(&mut stream, &login).await? != "STORED" {
                     return Err(refusal("the server refused the user name or password"));
                 }
