@@ -6,7 +6,9 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::program::{finish, run};
-use crate::support::{Client, Memcached, Process, Proxy, SHUNTLY, free_port, wait_until};
+use crate::support::{
+    Client, Memcached, Process, Proxy, SHUNTLY, addresses, free_port, wait_until,
+};
 
 const KEYS: usize = 10_000;
 
@@ -81,6 +83,23 @@ fn php_in_libketama_mode() {
         assert_eq!(php("read new"), format!("{KEYS}\n"));
         assert_spread(&servers);
         assert!(hits(proxy("rendezvous").client(), "old") < KEYS / 2);
+    }
+}
+
+#[test]
+fn python_clients_that_share_a_placement_with_another() {
+    for (client, placement) in [
+        ("PyLibMCCache", "modulo"),
+        ("PyMemcacheCache", "pymemcache"),
+        ("ketama_weighted", "ketama"),
+    ] {
+        let servers = fleet();
+        let list = servers.each_ref().map(Memcached::address).join(" ");
+        run(&format!("python3 fill.py {client} {KEYS} {list}"), &[]).done();
+        let pool = format!("servers = {}\nplacement = {placement:?}", addresses(&servers));
+        let proxy = Proxy::start(&format!("[pools.main]\n{pool}\ntimeout = \"30s\""), "");
+        assert_eq!(hits(proxy.client(), ":1:old"), KEYS, "{client}");
+        assert_spread(&servers);
     }
 }
 

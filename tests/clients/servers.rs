@@ -20,7 +20,8 @@ fn user_file() -> (TempDir, String) {
 }
 
 fn config(server: &Memcached, settings: &str) -> String {
-    let patience = "timeout = \"30s\"\nprobe_interval = \"20ms\"";
+    // Longer than a test waits: a refusal must fail requests without the timeout's help.
+    let patience = "timeout = \"10m\"\nprobe_interval = \"100ms\"";
     format!("threads = 1\n[pools.main]\nservers = [{:?}]\n{patience}\n{settings}", server.address())
 }
 
@@ -97,11 +98,13 @@ fn wrong_or_missing_credentials_are_refused_and_stay_out_of_the_log() {
 }
 
 #[test]
-fn a_login_is_not_stored_by_a_server_that_wants_none() {
+fn a_login_leaves_the_items_of_a_server_that_wants_none_alone() {
     let server = Memcached::start();
+    assert_eq!(server.client().set("auth", "the application's"), "STORED");
     let proxy = Proxy::start(&config(&server, "username = \"ann\"\npassword = \"secret\""), "");
     assert_eq!(proxy.client().set("k", "v"), "STORED");
-    assert_eq!(server.client().get("auth"), None);
+    assert_eq!(server.client().get("shuntly:login"), None);
+    assert_eq!(proxy.client().get("auth").as_deref(), Some("the application's"));
 }
 
 #[test]

@@ -1,8 +1,11 @@
 //! TLS on a listener, with OpenSSL as the client.
 
+use std::fs::File;
+use std::process::Command;
+
 use crate::access::until_closed;
 use crate::authority::{Authority, Identity, LOOPBACK, read};
-use crate::program::{Outcome, check, listener, run, with_store};
+use crate::program::{Outcome, check, finish, listener, run, with_store};
 use crate::support::{Proxy, wait_until};
 
 fn start(tls: &str, more: &str) -> Proxy {
@@ -30,6 +33,34 @@ fn tls_carries_requests_and_plain_text_is_not_served() {
         matches!(reply[..], [] | [0x15, _, _, _, _, _, _]),
         "only an alert may come: {reply:?}"
     );
+}
+
+#[test]
+fn both_versions_of_tls_work_with_users_and_on_a_unix_socket() {
+    let authority = Authority::new("ca");
+    let guards =
+        format!("tls = {{ {} }}\nusers = \"users\"", authority.issue("proxy", LOOPBACK).toml());
+    let config = with_store(&format!("[[listen]]\naddress = \"unix:cache.sock\"\n{guards}"));
+    let requests = "get k\r\nset login 0 0 10\r\nann secret\r\nget k\r\nquit\r\n";
+    let proxy = Proxy::with_files(&[
+        ("shuntly.toml", &config),
+        ("users", "ann:secret"),
+        ("requests", requests),
+    ]);
+    for version in ["-tls1_2", "-tls1_3"] {
+        let mut command = Command::new("openssl");
+        command.args([
+            "s_client",
+            version,
+            "-quiet",
+            "-unix",
+            "cache.sock",
+            "-verify_return_error",
+        ]);
+        command.args(["-CAfile", &authority.ca()]).current_dir(&proxy.folder);
+        let replies = finish(command.stdin(File::open(proxy.path("requests")).unwrap())).printed();
+        assert_eq!(replies, "CLIENT_ERROR unauthenticated\r\nSTORED\r\nEND\r\n");
+    }
 }
 
 #[test]

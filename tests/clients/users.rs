@@ -86,6 +86,14 @@ fn text_refuses_wrong_names_and_passwords() {
 }
 
 #[test]
+fn the_third_wrong_password_closes_the_connection() {
+    let proxy = patient();
+    let mut client = proxy.client();
+    client.send("set login 0 0 5\r\nann x\r\n".repeat(3) + "set login 0 0 10\r\nann secret\r\n");
+    assert_eq!(until_closed(client.0.get_ref()), format!("{WRONG}\r\n").repeat(3).as_bytes());
+}
+
+#[test]
 fn binary_serves_nothing_but_version_before_a_login() {
     let proxy = patient();
     let mut member = logged_in(&proxy);

@@ -105,7 +105,8 @@ def meta_memcache():
         [meta.ServerAddress("127.0.0.1", PORT)], pools
     )
     for key in ["value", "key with spaces", "clé"]:
-        for value in [*BLOBS, "text", 42, {"a": [1, None]}]:
+        # This client takes seconds to read a large value, from memcached too.
+        for value in [*(blob[:10_000] for blob in BLOBS), "text", 42, {"a": [1, None]}]:
             assert cache.set(key, value, ttl=100)
             same(value, cache.get(key))
     same([True, False], [cache.refill("word", "a", 100), cache.refill("word", "x", 100)])

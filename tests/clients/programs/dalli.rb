@@ -3,6 +3,7 @@
 # Exercises Dalli. Arguments: PORT [USER PASSWORD]
 
 require 'dalli'
+require 'logger'
 
 def same(expected, actual)
   raise "expected #{expected.inspect[0, 200]}, got #{actual.inspect[0, 200]}" unless expected == actual
