@@ -34,8 +34,10 @@ impl Prefix {
     }
 
     #[inline]
-    fn find(&self, key: &[u8]) -> Option<(&Box<[u8]>, &Branch)> {
-        self.lengths.iter().find_map(|&len| self.branches.get_key_value(key.get(..len)?))
+    fn find(&self, key: &[u8]) -> Option<(&[u8], &Branch)> {
+        let found =
+            self.lengths.iter().find_map(|&len| self.branches.get_key_value(key.get(..len)?));
+        found.map(|(prefix, branch)| (&**prefix, branch))
     }
 }
 

@@ -46,7 +46,8 @@ pub(super) async fn fill(
     let add = copy_of(Command::Add, &request.key, &found);
     match (&add, ticket.and_then(|ticket| add.as_ref().and(ticket.commit(&context.aside())))) {
         (Some(add), Some(commit)) => {
-            if target.call(add, &commit.context).await.is_ok() {
+            let added = target.call(add, &commit.context).await;
+            if added.is_ok() {
                 Event::Fill.count();
             }
         }
