@@ -167,8 +167,9 @@ impl Chunk {
         };
         let (aside, mut replaced) = (context.aside(), false);
         for _ in 0..ATTEMPTS {
-            // A near copy below may be what is out of date.
-            let head = self.child.call(&for_head, if replaced { &aside } else { context }).await;
+            // A near copy below may be out of date, and a mere check must not take a lease.
+            let own = replaced || (request.is_read() && !wants_value);
+            let head = self.child.call(&for_head, if own { &aside } else { context }).await;
             let Some(manifest) = Manifest::of(&head) else { return head };
             let mut whole = match wants_value {
                 true => self.assemble(manifest, context).await.map(Some),

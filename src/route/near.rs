@@ -146,7 +146,11 @@ impl Near {
     /// A binary get is served although it carries a token: a stale one only fails a `cas`, which
     /// removes the copy.
     fn serves(request: &Request) -> bool {
-        request.command == Command::Get && request.is_lookup() && !request.meta.has(b'C')
+        let wants_value = request.meta.verb.is_none() || request.meta.has(b'v');
+        request.command == Command::Get
+            && request.is_lookup()
+            && wants_value
+            && !request.meta.has(b'C')
     }
 
     /// Changes with all that can change a read's answer without a write to its key.

@@ -34,6 +34,8 @@ fn check(routes: &[&str], toml: &str) {
         wire.to(&proxies[0]).exercise(&key(&format!("{wire:?}")), [&first, &second]);
     }
     if routes.contains(&LEASE) {
+        // A check takes no lease, or nobody would recompute.
+        assert_eq!(proxies[0].client().ask(&format!("mg {}", key("stampede"))), "EN");
         assert_eq!(stampede(&proxies, 24, &key("stampede"), &first), 1);
     }
     // A copy with no namespace route of its own cannot drop one.
