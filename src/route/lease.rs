@@ -1,14 +1,17 @@
 //! `route.lease`: one client, across all proxies, recomputes a missing key.
 //!
-//! - A read that misses tries to add a lock. The winner gets the miss. The others look again
-//!   every few milliseconds, one look per worker, until the value is there or `wait` is over.
+//! - A read that misses tries to add a lock. The winner gets the miss. The others sleep until
+//!   `wait` is over, or their worker's one watcher of the key sees the lock or the value change.
 //! - With `refresh`, the winner of the lock gets a miss shortly before the item expires.
 //! - A stored value releases the lock. Other commands, and what a route asks for itself, pass.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::Duration;
+
+use tokio::sync::watch;
 
 use super::digest::shorten;
 use super::flight::{Flights, Role};
@@ -22,7 +25,9 @@ use crate::protocol::{Command, Key, Reply, Request, Status, exptime, unsigned};
 const LOCK_PREFIX: &[u8] = b"shuntly:l1:";
 /// The owner of a lock that only puts off the next refresh.
 const NOBODY: &[u8] = b"-";
-const LOOK_MICROS: u64 = 10_000;
+/// A watcher looks this often, or less so that all of a worker's together keep to the rate.
+const LOOK_EVERY: Duration = Duration::from_millis(10);
+const MOST_LOOKS_PER_SECOND: u32 = 5000;
 /// Per worker. A read past it gets its miss at once.
 const MOST_WAITERS: usize = 10_000;
 
@@ -31,6 +36,8 @@ static LOOKS: Flights<Look> = Flights::new();
 
 thread_local! {
     static WAITERS: Cell<usize> = const { Cell::new(0) };
+    /// Each closes when its watcher has seen a change.
+    static WATCHERS: RefCell<BTreeMap<Vec<u8>, watch::Receiver<()>>> = RefCell::default();
 }
 
 #[derive(Clone, PartialEq)]
@@ -63,6 +70,7 @@ impl Drop for Waiter {
     }
 }
 
+#[derive(Clone)]
 pub struct Lease {
     pub child: Rc<Node>,
     pub wait: Duration,
@@ -84,6 +92,13 @@ fn store_lock(command: Command, lock: Key, owner: &[u8], span: Duration) -> Requ
     // The expiry, in a server's whole seconds, only tidies up; the deadline decides.
     let expiry = ceil_seconds(span).saturating_add(1).min(exptime::MOST_RELATIVE);
     Request::store(command, lock, value, 0, expiry)
+}
+
+/// The owner of a lock whose deadline is still to come.
+fn holder(lock: &Reply) -> Option<&[u8]> {
+    let mut fields = lock.data().splitn(2, |&byte| byte == b' ');
+    let deadline = unsigned::<u128>(fields.next()?)?;
+    fields.next().filter(|_| lock.is_ok() && deadline > unix_time().as_millis())
 }
 
 /// Whether a miss would make its sender recompute. One that wants no value only checks.
@@ -121,32 +136,64 @@ impl Lease {
         loop {
             // A minute of looks is more than one journey may call.
             let context = &context.detached();
-            match self.look(&request.key, context, false).await {
+            let holder = match self.look(&request.key, context, false).await {
                 Look::Ready => match self.child.call(request, context).await {
-                    reply if reply.is_miss() => {}
+                    reply if reply.is_miss() => Vec::new(),
                     reply => return reply,
                 },
-                Look::HeldBy(holder) if holder != owner(context) => {}
+                Look::HeldBy(holder) if holder != owner(context) => holder,
                 _ => return Reply::miss(),
-            }
+            };
             if !std::mem::replace(&mut waited, true) {
                 Event::LeaseWaited.count();
             }
-            let now = Time::now();
-            if now >= deadline {
+            if Time::now() >= deadline {
                 Event::LeaseExpired.count();
                 return Reply::miss();
             }
-            // Waiters wake on the same tick, and so share one look.
-            let tick = Time(deadline.0.min((now.0 + 1).next_multiple_of(LOOK_MICROS)));
-            tokio::time::sleep_until(tick.instant()).await;
+            let mut watcher = self.watcher(&request.key, holder, context);
+            let _ = tokio::time::timeout_at(deadline.instant(), watcher.changed()).await;
         }
     }
 
-    async fn look(&self, key: &Key, context: &Context, refreshing: bool) -> Look {
-        // Another route, or another listener, may find the same key on other servers.
+    /// Another route, or another listener, may find the same key on other servers.
+    fn name(&self, key: &Key, context: &Context) -> Vec<u8> {
         let route = std::ptr::from_ref(self).addr().to_le_bytes();
-        let name = [&route[..], context.journey.origin.listener.as_bytes(), b"\0", key].concat();
+        [&route[..], context.journey.origin.listener.as_bytes(), b"\0", key].concat()
+    }
+
+    /// Closes once `seen` no longer holds the key's lock, or the value is there.
+    fn watcher(&self, key: &Key, seen: Vec<u8>, context: &Context) -> watch::Receiver<()> {
+        let name = self.name(key, context);
+        if let Some(watcher) = WATCHERS.with_borrow(|watchers| watchers.get(&name).cloned()) {
+            return watcher;
+        }
+        let (waiters, watcher) = watch::channel(());
+        WATCHERS.with_borrow_mut(|watchers| watchers.insert(name.clone(), watcher.clone()));
+        let (lease, key, context) = (self.clone(), key.clone(), context.clone());
+        tokio::task::spawn_local(async move {
+            loop {
+                let watchers = WATCHERS.with_borrow(BTreeMap::len) as u32;
+                let fair = Duration::from_secs(1) / MOST_LOOKS_PER_SECOND * watchers;
+                tokio::time::sleep(fair.max(LOOK_EVERY)).await;
+                // The map holds one receiver.
+                if waiters.receiver_count() == 1 || lease.has_changed(&key, &seen, &context).await {
+                    break;
+                }
+            }
+            WATCHERS.with_borrow_mut(|watchers| watchers.remove(&name));
+        });
+        watcher
+    }
+
+    async fn has_changed(&self, key: &Key, seen: &[u8], context: &Context) -> bool {
+        let context = &context.detached().aside();
+        let lock = self.child.call(&Request::new(Command::Gets, lock_key(key)), context).await;
+        holder(&lock) != Some(seen) || self.child.call(&self.presence(key), context).await.is_ok()
+    }
+
+    async fn look(&self, key: &Key, context: &Context, refreshing: bool) -> Look {
+        let name = self.name(key, context);
         let lead = match LOOKS.join(&name).await {
             Role::Leader(lead) => lead,
             Role::Follower(look) => return look.unwrap_or(Look::HeldBy(Vec::new())),
@@ -182,14 +229,12 @@ impl Lease {
     /// Takes the lock if it is free or its holder's time is up.
     async fn lock(&self, key: &Key, context: &Context, refreshing: bool) -> Look {
         let held = self.child.call(&Request::new(Command::Gets, key.clone()), context).await;
-        let mut fields = held.data().splitn(2, |&byte| byte == b' ');
-        let deadline = fields.next().and_then(unsigned::<u128>);
-        let holder = fields.next().unwrap_or_default();
-        let lapsed = deadline.is_none_or(|deadline| deadline <= unix_time().as_millis());
-        let command = match held.status {
-            Status::Miss => Command::Add,
-            Status::Ok if lapsed || (holder == NOBODY && !refreshing) => Command::Cas,
-            Status::Ok => return Look::HeldBy(holder.into()),
+        let command = match (held.status, holder(&held)) {
+            (_, Some(holder)) if refreshing || holder != NOBODY => {
+                return Look::HeldBy(holder.into());
+            }
+            (Status::Miss, _) => Command::Add,
+            (Status::Ok, _) => Command::Cas,
             _ => return Look::Failed,
         };
         let take = store_lock(command, key.clone(), &owner(context), self.hold);
