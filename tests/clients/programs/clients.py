@@ -101,9 +101,7 @@ def python_binary_memcached():
 
 def meta_memcache():
     pools = meta.connection_pool_factory_builder(connection_timeout=PATIENCE, recv_timeout=PATIENCE)
-    cache = meta.CacheClient.cache_client_from_servers(
-        [meta.ServerAddress("127.0.0.1", PORT)], pools
-    )
+    cache = meta.CacheClient.cache_client_from_servers([meta.ServerAddress("127.0.0.1", PORT)], pools)
     for key in ["value", "key with spaces", "clé"]:
         # This client takes seconds to read a large value, from memcached too.
         for value in [*(blob[:10_000] for blob in BLOBS), "text", 42, {"a": [1, None]}]:
