@@ -41,7 +41,8 @@ pub fn keys(server: &Memcached) -> Vec<String> {
     });
     let mut keys = Vec::new();
     while line != "END" {
-        let field = line.split(' ').next().unwrap();
+        // Newer servers start with `OK`.
+        let field = line.split(' ').find(|field| field.starts_with("key=")).unwrap_or_default();
         keys.extend(form_urlencoded::parse(field.as_bytes()).map(|(_, key)| key.into_owned()));
         line = read(&mut client);
     }
