@@ -19,6 +19,7 @@ mod route;
 mod server;
 mod store;
 mod supervisor;
+mod sys;
 mod units;
 
 #[doc(hidden)]

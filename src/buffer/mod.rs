@@ -137,26 +137,9 @@ pub fn trim() -> usize {
     })
 }
 
-/// Returns freed memory to the system, which glibc does by itself only from the top of its heap.
-#[allow(unsafe_code)]
-pub fn give_back() {
-    // SAFETY: the call takes no pointer and locks each arena that it works on.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 pub fn set_limit(bytes: usize) {
     LIMIT.store(bytes, Relaxed);
-    // Left alone, glibc learns to keep freed blocks of up to 32 MiB, per thread and over budget.
-    #[cfg(target_env = "gnu")]
-    #[allow(unsafe_code)]
-    // SAFETY: `mallopt` takes no pointer, and takes the allocator's lock.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGEST_KEPT as i32 + 4096);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * LARGEST_KEPT as i32);
-    }
+    crate::sys::keep_freed_blocks_up_to(LARGEST_KEPT);
 }
 
 pub fn limit() -> usize {

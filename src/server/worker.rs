@@ -15,13 +15,13 @@ use tokio::task::spawn_local;
 use super::admission::{self, Accepted};
 use super::pipeline::Pipeline;
 use super::udp;
-use crate::buffer;
 use crate::clock::Time;
 use crate::generation::{Generation, Live, Tree};
 use crate::meter::{HOT_KEYS, Sampler, Totals, WORKERS};
 use crate::net::Address;
 use crate::pool::Servers;
 use crate::protocol::Key;
+use crate::{buffer, sys};
 
 /// The longest that finished replies wait for the rest of their batch, give or take a tick.
 const HOLD: Duration = Duration::from_millis(5);
@@ -241,7 +241,7 @@ impl Worker {
             let (before, kept) = (spare.len(), if is_quiet { 1 } else { 256 });
             spare.truncate(kept);
             if buffer::trim() > 0 || before > kept {
-                buffer::give_back();
+                sys::give_back();
             }
         }
     }

@@ -41,15 +41,9 @@ impl Arena {
     }
 
     /// Asks the processor to load these bytes into its cache, without waiting for them.
-    #[allow(unsafe_code)]
     pub fn prefetch(&self, offset: usize, len: usize) {
-        #[cfg(target_arch = "x86_64")]
-        for at in (offset..offset + len).step_by(64) {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            // SAFETY: a prefetch is only a hint. It reads nothing and cannot fault at any address.
-            unsafe { _mm_prefetch::<_MM_HINT_T0>(self.0.as_ptr().wrapping_add(at).cast()) }
-        }
-        let _ = (offset, len);
+        let lines = (offset..offset + len).step_by(64);
+        lines.filter_map(|at| self.0.get(at)).for_each(crate::sys::prefetch);
     }
 
     pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {

@@ -10,7 +10,6 @@ use sd_notify::NotifyState;
 use tokio::task::{spawn_blocking, spawn_local};
 
 use super::{Supervisor, Task};
-use crate::buffer;
 use crate::clock::{Time, unix_seconds};
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Discovered, Generation};
@@ -19,6 +18,7 @@ use crate::net::Address;
 use crate::pool::keep;
 use crate::server::Order;
 use crate::server::listener::{self, Bound};
+use crate::sys;
 
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
@@ -105,7 +105,7 @@ impl Supervisor {
         }
         self.workers.tell(|| Order::Settle);
         meter::prune();
-        buffer::give_back();
+        sys::give_back();
         prepared
     }
 

@@ -1,0 +1,35 @@
+//! The program's only `unsafe` code: three hints to the processor and the allocator. None reads
+//! or writes the program's memory, and each does nothing on a platform that lacks it.
+
+#![allow(unsafe_code)]
+
+/// Asks the processor to load the byte's cache line, without waiting for it.
+#[inline]
+pub fn prefetch(_byte: &u8) {
+    // SAFETY: a prefetch cannot fault, and SSE is part of every x86-64 processor.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_byte).cast());
+    }
+}
+
+/// Returns freed memory to the system, which glibc does by itself only from the top of its heap.
+pub fn give_back() {
+    // SAFETY: the call takes no pointer and locks each arena that it works on.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Has larger blocks go back to the system as they are freed. Left alone, glibc learns to keep
+/// blocks of up to 32 MiB, per thread and over any budget.
+pub fn keep_freed_blocks_up_to(_bytes: usize) {
+    // SAFETY: `mallopt` takes no pointer, and takes the allocator's lock.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, _bytes as i32 + 4096);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * _bytes as i32);
+    }
+}
