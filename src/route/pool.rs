@@ -120,7 +120,8 @@ impl Route for Placed {
         match (&self.layout.placement, &self.replication) {
             (None, _) => Plan::Call(this.clone()),
             (Some(placement), None) => {
-                let index = placement.first(key, key.hash());
+                let index =
+                    if self.leaves.len() > 1 { placement.first(key, key.hash()) } else { 0 };
                 self.leaves[index].plan(&self.nodes[index], request, walk)
             }
             (Some(placement), Some(rules)) => {
