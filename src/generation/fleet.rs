@@ -70,7 +70,7 @@ impl<'a> Fleet<'a> {
             Some(store) => vec![self.embedded(config, store)],
             None => self.remotes(config, found)?,
         };
-        let layout = Arc::new(lay_out(config, members)?);
+        let layout = Arc::new(lay_out(config, members, old)?);
         let (now, warm_for) = (Time::now(), settings.warm_for.duration());
         let mut formers = old.map(|old| old.formers.clone()).unwrap_or_default();
         let unchanged = old.filter(|old| old.layout.fingerprint == layout.fingerprint);
@@ -193,16 +193,24 @@ fn policy(config: &config::Pool, endpoint: &Arc<Endpoint>) -> Policy {
     }
 }
 
-fn lay_out(config: &config::Pool, members: Vec<Member>) -> Result<Layout, String> {
+fn lay_out(
+    config: &config::Pool,
+    members: Vec<Member>,
+    old: Option<&Pool>,
+) -> Result<Layout, String> {
     let places = Vec::from_iter(members.iter().map(|member| placement::Member {
         address: &member.health.address,
         name: member.name.as_deref(),
         weight: member.weight,
     }));
     let (options, replicas) = (&config.placement, config.settings.replicas);
-    let placement =
-        (!places.is_empty()).then(|| Placement::new(options, &places, replicas)).transpose()?;
-    let places = Vec::from_iter(places.iter().map(|it| (it.address, it.name, it.weight)));
-    let fingerprint = format!("{options:?} {replicas} {places:?}");
+    let spelt = Vec::from_iter(places.iter().map(|it| (it.address, it.name, it.weight)));
+    let fingerprint = format!("{options:?} {replicas} {spelt:?}");
+    // Its table is the costly part of a reload.
+    let placement = match old.filter(|old| old.layout.fingerprint == fingerprint) {
+        Some(old) => old.layout.placement.clone(),
+        None if places.is_empty() => None,
+        None => Some(Arc::new(Placement::new(options, &places, replicas)?)),
+    };
     Ok(Layout { members, placement, fingerprint })
 }

@@ -43,7 +43,7 @@ pub struct Member {
 pub struct Layout {
     pub members: Vec<Member>,
     /// `None` while discovery has found no member.
-    pub placement: Option<Placement>,
+    pub placement: Option<Arc<Placement>>,
     /// Equal for layouts that place every key alike.
     pub fingerprint: String,
 }
