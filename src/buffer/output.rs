@@ -9,7 +9,7 @@ use tokio::io::AsyncWrite;
 
 use super::{Buf, Bytes, LARGE};
 
-const MOST_SLICES: usize = 32;
+const MOST_SLICES: usize = 96;
 
 #[derive(Default)]
 pub struct Output {
@@ -83,10 +83,7 @@ impl Output {
             let written = if self.splices.is_empty() {
                 ready!(stream.as_mut().poll_write(cx, &self.text[self.start..]))?
             } else {
-                let mut slices = [IoSlice::new(&[]); MOST_SLICES];
-                let filled = slices.iter_mut().zip(self.parts());
-                let count = filled.map(|(slice, part)| *slice = IoSlice::new(part)).count();
-                ready!(stream.as_mut().poll_write_vectored(cx, &slices[..count]))?
+                ready!(write_parts(cx, stream.as_mut(), self.parts()))?
             };
             if written == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
@@ -94,6 +91,28 @@ impl Output {
             self.advance(written);
         }
         stream.poll_flush(cx)
+    }
+
+    /// Appends borrowed bytes, copying only those that the socket does not take in one write.
+    /// A failure is left for the next [`Self::poll_write`] to meet.
+    pub fn put_through<'a, P: Iterator<Item = &'a [u8]>>(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncWrite + Unpin),
+        parts: impl Fn() -> P,
+    ) {
+        let all = self.parts().chain(parts().map(|part| -> &[u8] { part }));
+        let Poll::Ready(Ok(taken)) = write_parts(cx, Pin::new(stream), all) else {
+            return parts().for_each(|part| self.put(part));
+        };
+        let mut borrowed = taken.saturating_sub(self.len());
+        self.advance(taken - borrowed);
+        self.written += borrowed as u64;
+        for part in parts() {
+            let (sent, rest) = part.split_at(borrowed.min(part.len()));
+            borrowed -= sent.len();
+            self.put(rest);
+        }
     }
 
     /// The unwritten bytes, in order.
@@ -139,6 +158,17 @@ impl Output {
         self.splices.iter_mut().for_each(|(offset, _)| *offset -= self.start);
         (self.text, self.start) = (rest, 0);
     }
+}
+
+fn write_parts<'a>(
+    cx: &mut Context<'_>,
+    stream: Pin<&mut impl AsyncWrite>,
+    parts: impl Iterator<Item = &'a [u8]>,
+) -> Poll<io::Result<usize>> {
+    let mut slices = [IoSlice::new(&[]); MOST_SLICES];
+    let count =
+        slices.iter_mut().zip(parts).map(|(slice, part)| *slice = IoSlice::new(part)).count();
+    stream.poll_write_vectored(cx, &slices[..count])
 }
 
 #[cfg(test)]

@@ -50,16 +50,27 @@ impl Renderer {
         }
     }
 
+    /// Whether earlier keys of a get have been answered and its `END` is still to come.
+    pub fn is_mid_get(&self) -> bool {
+        self.answered
+    }
+
+    #[inline]
+    pub fn value_line(out: &mut Output, request: &Request, flags: u32, len: usize, cas: u64) {
+        out.put(b"VALUE ");
+        out.put(&request.key);
+        out.put_field(b" ", flags);
+        out.put_field(b" ", len);
+        if request.wants_token {
+            out.put_field(b" ", cas);
+        }
+        out.put(b"\r\n");
+    }
+
     #[inline]
     fn key(&mut self, out: &mut Output, request: &Request, reply: &Reply, last: bool) {
         if reply.is_ok() {
-            out.put(b"VALUE ");
-            out.put(&request.key);
-            out.put_field(b" ", reply.flags);
-            out.put_field(b" ", reply.data().len());
-            if request.wants_token {
-                out.put_field(b" ", reply.cas);
-            }
+            Self::value_line(out, request, reply.flags, reply.data().len(), reply.cas);
             data_block(out, reply);
         }
         self.answered |= reply.is_ok() || reply.is_miss();
@@ -75,7 +86,6 @@ impl Renderer {
 
 #[inline]
 fn data_block(out: &mut Output, reply: &Reply) {
-    out.put(b"\r\n");
     reply.value.iter().for_each(|value| out.put_value(value));
     out.put(b"\r\n");
 }
@@ -131,7 +141,10 @@ fn meta(out: &mut Output, request: &Request, reply: &Reply, quiet: bool) {
             out.put(flag);
         }
     }
-    if with_value { data_block(out, reply) } else { out.put(b"\r\n") }
+    out.put(b"\r\n");
+    if with_value {
+        data_block(out, reply);
+    }
 }
 
 #[inline]

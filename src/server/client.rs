@@ -14,6 +14,7 @@ use tokio::io::AsyncWrite;
 use tokio::time::Sleep;
 
 use super::control::Dump;
+use super::direct;
 use super::limits::ClientLimits;
 use super::pipeline::{Pipeline, Turn};
 use super::worker::Worker;
@@ -160,6 +161,14 @@ impl Client {
         let read_errors_miss = self.listener.read_errors_miss;
         pipeline.collect(turn);
         let pause = if is_newest { self.start_requests(pipeline, turn) } else { Pause::Full };
+        if let Some(stream) =
+            self.stream.as_mut().filter(|_| self.out.is_empty() && !self.renderer.is_mid_get())
+        {
+            let (before, out) = (self.out.written(), &mut self.out);
+            pipeline
+                .offer_lone_get(turn, |store, get| direct::get(store, get, now, cx, stream, out));
+            worker.totals.bytes_written.add(self.out.written() - before);
+        }
         pipeline.resume(turn);
         let rendered = pipeline.render(&mut self.out, &mut self.renderer, read_errors_miss, turn);
         let wrote = self.write(cx, pipeline);

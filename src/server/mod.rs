@@ -3,6 +3,7 @@
 mod admission;
 mod client;
 mod control;
+mod direct;
 mod limits;
 pub mod listener;
 mod pipeline;

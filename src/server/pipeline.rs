@@ -18,9 +18,9 @@ use crate::generation::Tree;
 use crate::logging::{limited, printable};
 use crate::meter::{Event, Meter, Outcome};
 use crate::pool::Mailbox;
-use crate::protocol::{Cause, Form, Renderer, Reply, Request};
+use crate::protocol::{Cause, Command, Form, Renderer, Reply, Request, Style};
 use crate::route::{Context, Leaf, Node, Origin, Plan, Walk};
-use crate::store::PREFETCH_KEYS;
+use crate::store::{PREFETCH_KEYS, Store};
 
 /// A smaller value is always kept; the window bounds what those add up to.
 const DROPPABLE: usize = 1024;
@@ -251,6 +251,31 @@ impl Pipeline {
         self.slots[index].state = State::Sent(target);
         self.running += 1;
         !full
+    }
+
+    /// If all that is in flight is a plain get for an embedded store, lets `answer` try to write
+    /// its whole reply.
+    #[inline]
+    pub fn offer_lone_get(
+        &mut self,
+        turn: &mut Turn<'_>,
+        answer: impl FnOnce(&Store, &Request) -> bool,
+    ) {
+        if let (1, Some(slot @ Slot { state: State::Local(target), .. })) =
+            (self.slots.len(), self.slots.front())
+            && slot.form.style == (Style::Key { last: true })
+            && slot.request.command == Command::Get
+            && target.leaf.server.store().is_some_and(|store| answer(store, &slot.request))
+        {
+            let (slot, mut hit) = (&mut self.slots[0], Reply::default());
+            // Nothing is left to render, but it is counted like any other.
+            slot.form = Form::new(Style::Classic, true);
+            if let State::Local(target) = &slot.state {
+                target.leaf.received(&slot.request, &mut hit, 0);
+            }
+            self.local -= 1;
+            self.finish(0, hit, turn);
+        }
     }
 
     /// Runs the requests for embedded stores, in order, for as long as there is room for replies.
