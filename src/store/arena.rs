@@ -5,7 +5,7 @@
 
 use std::io;
 
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{Advice, MmapMut, MmapOptions};
 
 /// Chunks start on multiples of this many bytes.
 pub const ALIGN: usize = 4;
@@ -31,9 +31,13 @@ pub struct Arena(MmapMut);
 
 impl Arena {
     /// Reserves addresses only: the kernel supplies memory on first touch.
-    pub fn new(bytes: usize) -> io::Result<Self> {
-        let mut options = MmapOptions::new();
-        options.len(bytes).no_reserve_swap().map_anon().map(Self)
+    pub fn new(bytes: usize, huge_pages: bool) -> io::Result<Self> {
+        let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
+        if huge_pages {
+            // Only a hint, which a kernel without them refuses.
+            let _ = map.advise(Advice::HugePage);
+        }
+        Ok(Self(map))
     }
 
     pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {

@@ -9,6 +9,8 @@ const MIB: usize = 1 << 20;
 const MAX_SHARDS: usize = 64;
 /// Smaller shards lose too much to the partly filled page that each class keeps.
 const MIN_SHARD_BYTES: usize = 16 * MIB;
+/// Huge pages spare lookups their TLB misses, but make each shard resident 2 MiB at a time.
+const HUGE_PAGES_FROM: usize = 256 * MIB;
 /// Keeps each shard within the 16 GiB that a chunk handle can address.
 const MAX_MEMORY: u64 = 1 << 40;
 /// Bounds the work of sweeping or vacating a page, and lets an inline length fit 15 bits.
@@ -62,6 +64,7 @@ pub struct Geometry {
     /// A power of two.
     pub page_bytes: usize,
     pub pages_per_shard: usize,
+    pub huge_pages: bool,
     /// Rising; the last is a whole page.
     pub chunk_sizes: Vec<usize>,
 }
@@ -69,6 +72,8 @@ pub struct Geometry {
 impl Geometry {
     pub fn new(settings: &Settings) -> Self {
         let least = MIN_SHARD_BYTES.max(4 * settings.max_item);
+        // Few shards keep a lightly used store in few huge pages.
+        let least = least.max((settings.memory / 16).min(1024 * MIB));
         let shards = (settings.memory / least).clamp(1, MAX_SHARDS);
         let shard_bytes = settings.memory / shards;
         let page_bytes = (1 << (shard_bytes / 1024).ilog2()).clamp(4 * KIB, MAX_PAGE_BYTES);
@@ -76,6 +81,7 @@ impl Geometry {
             shards,
             page_bytes,
             pages_per_shard: shard_bytes / (page_bytes + TABLE_BYTES_PER_PAGE),
+            huge_pages: settings.memory >= HUGE_PAGES_FROM,
             chunk_sizes: chunk_sizes(settings, page_bytes),
         }
     }

@@ -35,7 +35,7 @@ pub struct Shard {
 impl Shard {
     pub fn new(geometry: &Geometry, seed: u64) -> io::Result<Self> {
         Ok(Self {
-            arena: Arena::new(geometry.pages_per_shard * geometry.page_bytes)?,
+            arena: Arena::new(geometry.pages_per_shard * geometry.page_bytes, geometry.huge_pages)?,
             slabs: Slabs::new(geometry),
             index: Index::new(seed, geometry.page_bytes),
             queues: Queues::default(),
