@@ -3,27 +3,23 @@
 //! Requests on the plain path keep their order on a key by sharing a server connection. Any
 //! other request is *guarded*: it does not start while an earlier one on its key is unfinished,
 //! nor a later one while it is, unless both only read.
-//!
-//! A value that there is no room for is dropped and read again once the client has caught up.
-//! The server connection, which others share, is never made to wait.
+
+mod local;
+mod replies;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use self::replies::has_memory;
 use super::worker::Worker;
-use crate::buffer::{self, Charge, Output};
+use crate::buffer::{self, Charge};
 use crate::clock::Time;
 use crate::generation::Tree;
-use crate::logging::{limited, printable};
-use crate::meter::{Event, Meter, Outcome};
+use crate::meter::{Meter, Outcome};
 use crate::pool::Mailbox;
-use crate::protocol::{Cause, Command, Form, Renderer, Reply, Request, Style};
+use crate::protocol::{Form, Reply, Request};
 use crate::route::{Context, Leaf, Node, Origin, Plan, Walk};
-use crate::store::{PREFETCH_KEYS, Store};
-
-/// A smaller value is always kept; the window bounds what those add up to.
-const DROPPABLE: usize = 1024;
 
 /// The end of a plan on the plain path.
 struct Target {
@@ -253,57 +249,6 @@ impl Pipeline {
         !full
     }
 
-    /// If all that is in flight is a plain get for an embedded store, lets `answer` try to write
-    /// its whole reply.
-    #[inline]
-    pub fn offer_lone_get(
-        &mut self,
-        turn: &mut Turn<'_>,
-        answer: impl FnOnce(&Store, &Request) -> bool,
-    ) {
-        if let (1, Some(slot @ Slot { state: State::Local(target), .. })) =
-            (self.slots.len(), self.slots.front())
-            && slot.form.style == (Style::Key { last: true })
-            && slot.request.command == Command::Get
-            && target.leaf.server.store().is_some_and(|store| answer(store, &slot.request))
-        {
-            let (slot, mut hit) = (&mut self.slots[0], Reply::default());
-            // Nothing is left to render, but it is counted like any other.
-            slot.form = Form::new(Style::Classic, true);
-            if let State::Local(target) = &slot.state {
-                target.leaf.received(&slot.request, &mut hit, 0);
-            }
-            self.local -= 1;
-            self.finish(0, hit, turn);
-        }
-    }
-
-    /// Runs the requests for embedded stores, in order, for as long as there is room for replies.
-    #[inline]
-    fn run_local(&mut self, turn: &mut Turn<'_>) {
-        let (mut index, mut prefetched) = (0, 0);
-        while self.local > 0 {
-            if let State::Local(target) = &self.slots[index].state {
-                if index + turn.unwritten > 0 && !self.has_bytes(turn) {
-                    return;
-                }
-                if let Some(store) =
-                    target.leaf.server.store().filter(|_| self.local > 1 && index >= prefetched)
-                {
-                    store.prefetch(self.slots.range(index..).map(|slot| &slot.request.key[..]));
-                    prefetched = index + PREFETCH_KEYS;
-                }
-                if let State::Local(target) =
-                    std::mem::replace(&mut self.slots[index].state, State::Called)
-                {
-                    self.local -= 1;
-                    self.send(index, target, turn);
-                }
-            }
-            index += 1;
-        }
-    }
-
     fn guard(&mut self, index: usize) {
         self.guarded += usize::from(!std::mem::replace(&mut self.slots[index].guarded, true));
     }
@@ -391,134 +336,4 @@ impl Pipeline {
         self.running += 1;
         tokio::task::spawn_local(async move { mailbox.post(ticket, reply.await) });
     }
-
-    /// Takes the replies that have come.
-    #[inline]
-    pub fn collect(&mut self, turn: &mut Turn<'_>) {
-        let mut mail = std::mem::take(&mut self.mail);
-        self.mailbox.swap(&mut mail);
-        for (ticket, reply) in mail.drain(..) {
-            let index = ticket.wrapping_sub(self.base) as usize;
-            self.running -= 1;
-            match std::mem::replace(&mut self.slots[index].state, State::Called) {
-                State::Sent(target) => self.receive(index, reply, target, turn),
-                _ => self.keep(index, reply, turn),
-            }
-        }
-        self.mail = mail;
-    }
-
-    /// Takes a server's reply on the plain path.
-    #[inline]
-    fn receive(&mut self, index: usize, mut reply: Reply, target: Target, turn: &mut Turn<'_>) {
-        let (Target { leaf, fallback, on_miss }, slot) = (target, &self.slots[index]);
-        leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
-        if (reply.is_failed() && reply.cause != Cause::Memory) || (on_miss && reply.is_miss()) {
-            self.hold(index, fallback, Some(Box::new((leaf, reply))));
-        } else {
-            self.finish(index, reply, turn);
-        }
-    }
-
-    #[inline]
-    fn finish(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
-        let slot = &self.slots[index];
-        let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
-        meter.record(Outcome::of(&slot.request, &reply), turn.now.micros_since(slot.started));
-        self.keep(index, reply, turn);
-    }
-
-    #[inline]
-    fn keep(&mut self, index: usize, mut reply: Reply, turn: &mut Turn<'_>) {
-        let limits = &turn.tree.generation.config.limits;
-        let (len, most_bytes) =
-            (reply.value.as_ref().map_or(0, |value| value.len()), limits.client_bytes.bytes());
-        let is_heavy = len * *turn.window > most_bytes;
-        *turn.window = if is_heavy {
-            (most_bytes / len).max(1)
-        } else {
-            limits.client_requests.min(*turn.window + 1)
-        };
-        let is_next = index + turn.unwritten == 0;
-        let starved = (len > DROPPABLE && !buffer::has_room(0))
-            || (reply.is_failed() && reply.cause == Cause::Memory);
-        let is_surplus = || self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index);
-        if starved || (len > DROPPABLE && !is_next && is_surplus()) {
-            let request = &self.slots[index].request;
-            if request.command.retrieves()
-                && !request.key.is_empty()
-                && request.is_repeatable()
-                && !reply.won
-                && !self.is_overtaken(index)
-            {
-                Event::Refetch.count();
-                self.dropped += 1;
-                self.guard(index);
-                self.slots[index].state = State::Dropped;
-                return;
-            } else if starved {
-                reply = Reply::failed(Cause::Memory, true);
-            }
-        }
-        self.bytes += reply.data().len();
-        self.slots[index].state = State::Done(reply);
-    }
-
-    /// Fails the requests that wait for memory.
-    pub fn fail_dropped(&mut self) {
-        for slot in self.slots.iter_mut().filter(|slot| matches!(slot.state, State::Dropped)) {
-            slot.state = State::Done(Reply::failed(Cause::Memory, true));
-        }
-        self.dropped = 0;
-    }
-
-    /// Renders the finished requests at the front. Returns whether there were any.
-    #[inline]
-    pub fn render(
-        &mut self,
-        out: &mut Output,
-        renderer: &mut Renderer,
-        read_errors_miss: bool,
-        turn: &Turn<'_>,
-    ) -> bool {
-        let (before, slow) = (self.base, turn.tree.generation.config.log.slow);
-        while let Some(slot @ Slot { state: State::Done(reply), request, .. }) = self.slots.front()
-        {
-            renderer.render(out, request, slot.form, reply, read_errors_miss);
-            if !request.key.is_empty() {
-                turn.worker.totals.requests[request.command as usize]
-                    [Outcome::of(request, reply) as usize]
-                    .add(1);
-                if slow.is_some_and(|slow| slot.started + slow.duration() < turn.now) {
-                    log_slow(slot, turn);
-                }
-            }
-            self.bytes -= request.value.len() + reply.data().len();
-            self.writes -= usize::from(slot.writes);
-            self.guarded -= usize::from(slot.guarded);
-            (self.last_started, self.base) = (slot.started, self.base.wrapping_add(1));
-            self.slots.pop_front();
-        }
-        self.base != before
-    }
-}
-
-/// Values behind the first give way sooner, or they could take the memory that it needs and
-/// then wait for it for ever.
-fn has_memory(index: usize) -> bool {
-    if index == 0 { buffer::has_room(0) } else { !buffer::is_short() }
-}
-
-#[cold]
-fn log_slow(slot: &Slot, turn: &Turn<'_>) {
-    let (command, key) = (slot.request.command.name(), &slot.request.key);
-    let millis = turn.now.micros_since(slot.started) / 1000;
-    limited!(
-        warn,
-        command,
-        key = printable(key),
-        listener = &*turn.origin.listener,
-        millis,
-        "slow request"
-    );
 }

@@ -1,0 +1,151 @@
+//! Takes replies in, keeps those that there is room for, and renders them in order.
+//!
+//! A value that there is no room for is dropped and read again once the client has caught up.
+//! The server connection, which others share, is never made to wait.
+
+use super::{Pipeline, Slot, State, Target, Turn};
+use crate::buffer::{self, Output};
+use crate::logging::{limited, printable};
+use crate::meter::{Event, Outcome};
+use crate::protocol::{Cause, Renderer, Reply};
+
+/// A smaller value is always kept; the window bounds what those add up to.
+const DROPPABLE: usize = 1024;
+
+impl Pipeline {
+    /// Takes the replies that have come.
+    #[inline]
+    pub fn collect(&mut self, turn: &mut Turn<'_>) {
+        let mut mail = std::mem::take(&mut self.mail);
+        self.mailbox.swap(&mut mail);
+        for (ticket, reply) in mail.drain(..) {
+            let index = ticket.wrapping_sub(self.base) as usize;
+            self.running -= 1;
+            match std::mem::replace(&mut self.slots[index].state, State::Called) {
+                State::Sent(target) => self.receive(index, reply, target, turn),
+                _ => self.keep(index, reply, turn),
+            }
+        }
+        self.mail = mail;
+    }
+
+    /// Takes a server's reply on the plain path.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        index: usize,
+        mut reply: Reply,
+        target: Target,
+        turn: &mut Turn<'_>,
+    ) {
+        let (Target { leaf, fallback, on_miss }, slot) = (target, &self.slots[index]);
+        leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
+        if (reply.is_failed() && reply.cause != Cause::Memory) || (on_miss && reply.is_miss()) {
+            self.hold(index, fallback, Some(Box::new((leaf, reply))));
+        } else {
+            self.finish(index, reply, turn);
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
+        let slot = &self.slots[index];
+        let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
+        meter.record(Outcome::of(&slot.request, &reply), turn.now.micros_since(slot.started));
+        self.keep(index, reply, turn);
+    }
+
+    #[inline]
+    fn keep(&mut self, index: usize, mut reply: Reply, turn: &mut Turn<'_>) {
+        let limits = &turn.tree.generation.config.limits;
+        let (len, most_bytes) =
+            (reply.value.as_ref().map_or(0, |value| value.len()), limits.client_bytes.bytes());
+        let is_heavy = len * *turn.window > most_bytes;
+        *turn.window = if is_heavy {
+            (most_bytes / len).max(1)
+        } else {
+            limits.client_requests.min(*turn.window + 1)
+        };
+        let is_next = index + turn.unwritten == 0;
+        let starved = (len > DROPPABLE && !buffer::has_room(0))
+            || (reply.is_failed() && reply.cause == Cause::Memory);
+        let is_surplus = || self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index);
+        if starved || (len > DROPPABLE && !is_next && is_surplus()) {
+            let request = &self.slots[index].request;
+            if request.command.retrieves()
+                && !request.key.is_empty()
+                && request.is_repeatable()
+                && !reply.won
+                && !self.is_overtaken(index)
+            {
+                Event::Refetch.count();
+                self.dropped += 1;
+                self.guard(index);
+                self.slots[index].state = State::Dropped;
+                return;
+            } else if starved {
+                reply = Reply::failed(Cause::Memory, true);
+            }
+        }
+        self.bytes += reply.data().len();
+        self.slots[index].state = State::Done(reply);
+    }
+
+    /// Fails the requests that wait for memory.
+    pub fn fail_dropped(&mut self) {
+        for slot in self.slots.iter_mut().filter(|slot| matches!(slot.state, State::Dropped)) {
+            slot.state = State::Done(Reply::failed(Cause::Memory, true));
+        }
+        self.dropped = 0;
+    }
+
+    /// Renders the finished requests at the front. Returns whether there were any.
+    #[inline]
+    pub fn render(
+        &mut self,
+        out: &mut Output,
+        renderer: &mut Renderer,
+        read_errors_miss: bool,
+        turn: &Turn<'_>,
+    ) -> bool {
+        let (before, slow) = (self.base, turn.tree.generation.config.log.slow);
+        while let Some(slot @ Slot { state: State::Done(reply), request, .. }) = self.slots.front()
+        {
+            renderer.render(out, request, slot.form, reply, read_errors_miss);
+            if !request.key.is_empty() {
+                turn.worker.totals.requests[request.command as usize]
+                    [Outcome::of(request, reply) as usize]
+                    .add(1);
+                if slow.is_some_and(|slow| slot.started + slow.duration() < turn.now) {
+                    log_slow(slot, turn);
+                }
+            }
+            self.bytes -= request.value.len() + reply.data().len();
+            self.writes -= usize::from(slot.writes);
+            self.guarded -= usize::from(slot.guarded);
+            (self.last_started, self.base) = (slot.started, self.base.wrapping_add(1));
+            self.slots.pop_front();
+        }
+        self.base != before
+    }
+}
+
+/// Values behind the first give way sooner, or they could take the memory that it needs and
+/// then wait for it for ever.
+pub(super) fn has_memory(index: usize) -> bool {
+    if index == 0 { buffer::has_room(0) } else { !buffer::is_short() }
+}
+
+#[cold]
+fn log_slow(slot: &Slot, turn: &Turn<'_>) {
+    let (command, key) = (slot.request.command.name(), &slot.request.key);
+    let millis = turn.now.micros_since(slot.started) / 1000;
+    limited!(
+        warn,
+        command,
+        key = printable(key),
+        listener = &*turn.origin.listener,
+        millis,
+        "slow request"
+    );
+}
