@@ -2,7 +2,7 @@
 """Measure the embedded store beside memcached, over sockets, in one run.
 
     store.py density   resident bytes per item in a full 64 MiB cache
-    store.py misses    cache-aside miss ratios at 64 MiB
+    store.py misses    cache-aside miss ratios at 64 MiB, for all workloads or those named
     store.py big MIB   resident memory, CPU per request and the longest pause in a large store
 
 MEMCACHED names the memcached to compare with.
@@ -24,6 +24,7 @@ PROGRAMS = {
     "memcached": os.environ.get("MEMCACHED", "memcached") + " -u nobody -l 127.0.0.1 -p {port} -t 1 -m {mib}",
     "shuntly": f"{SHUNTLY} --threads 1 --admin off --listen 127.0.0.1:{{port}} --memory {{mib}}",
 }
+WORKLOADS = ("plain", "scans", "mixed TTLs", "size shift")
 BATCH = 100
 KEYS = 1_000_000
 REQUESTS = 3_000_000
@@ -107,8 +108,8 @@ def item(key: bytes, workload: str, shifted: bool) -> tuple[bytes, int, int]:
     return key, size, (3, 10, 3600, 0)[number % 4] if workload == "mixed TTLs" else 0
 
 
-def misses() -> None:
-    for workload in ("plain", "scans", "mixed TTLs", "size shift"):
+def misses(workloads: Iterable[str]) -> None:
+    for workload in workloads:
         ratio = miss_ratios(workload)
         print(f"{workload:11} memcached {ratio['memcached']:.4f}, shuntly {ratio['shuntly']:.4f}; "
               f"{ratio['shuntly'] / ratio['memcached']:.2f}x the misses", flush=True)
@@ -138,8 +139,8 @@ def main() -> None:
     match sys.argv[1:]:
         case ["density"]:
             density()
-        case ["misses"]:
-            misses()
+        case ["misses", *chosen] if set(chosen) <= set(WORKLOADS):
+            misses(chosen or WORKLOADS)
         case ["big", mib]:
             big(int(mib))
         case _:

@@ -14,7 +14,7 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    #[inline]
+    #[inline(always)]
     pub fn copy(data: &[u8]) -> Self {
         if data.is_empty() {
             return Self::default();

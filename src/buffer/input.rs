@@ -31,7 +31,7 @@ impl Input {
     }
 
     /// Consumes `len` bytes and returns them, without a copy if they fill enough of the block.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Bytes {
         let taken = match &self.block {
             Some(block) if len >= LARGE && len * SLACK >= block.capacity() => {

@@ -78,7 +78,7 @@ fn class_of(len: usize) -> (usize, usize) {
 }
 
 /// An empty, unshared block with room for `len` bytes.
-#[inline]
+#[inline(always)]
 fn acquire(len: usize) -> Block {
     let (class, capacity) = class_of(len);
     let reused = FREE.with_borrow_mut(|free| {

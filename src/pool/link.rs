@@ -19,7 +19,7 @@ use tokio::time::{Sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Health, Mailbox, Remote};
-use crate::buffer::{Charge, Input, Output};
+use crate::buffer::{Charge, Input, LARGE, Output};
 use crate::clock::Time;
 use crate::logging::limited;
 use crate::net::Stream;
@@ -27,6 +27,9 @@ use crate::protocol::{Cause, Decoder, Encoder, Expected, Reply, Request};
 
 /// A server that keeps answering is given up on once a request has waited this many timeouts.
 const MOST_TIMEOUTS: u32 = 4;
+/// With this many requests unanswered, the server has work in hand. Further small ones wait for
+/// its answers and then leave together, which saves both sides system calls.
+const BACKLOG: usize = 16;
 const NO_META: &str = "the server is too old for meta commands";
 
 struct Owner {
@@ -43,6 +46,8 @@ struct Queue {
     out: Output,
     encoder: Encoder,
     waiting: VecDeque<(Expected, Owner)>,
+    /// How many of those were queued since the output was last written in full.
+    unsent: usize,
     charge: Charge,
     task: Option<Waker>,
     /// Clients that send nothing more until the queue has shrunk.
@@ -50,6 +55,14 @@ struct Queue {
     started: bool,
     closed: bool,
     lacks_meta: bool,
+}
+
+impl Queue {
+    /// Whether the output should wait for the replies that are due.
+    #[inline]
+    fn can_wait(&self) -> bool {
+        self.waiting.len().saturating_sub(self.unsent) >= BACKLOG && self.out.len() < LARGE
+    }
 }
 
 struct Shared {
@@ -115,6 +128,7 @@ impl Link {
         let expected = encode(&mut queue.encoder, &mut queue.out);
         let owner = Owner { mailbox: mailbox.clone(), ticket, writes, offset, queued };
         queue.waiting.push_back((expected, owner));
+        queue.unsent += 1;
         if let Some(task) = queue.task.take() {
             task.wake();
         } else if !std::mem::replace(&mut queue.started, true) {
@@ -205,6 +219,7 @@ impl Shared {
         let queue = &mut *self.queue.borrow_mut();
         let written = std::mem::take(&mut queue.out).written();
         queue.encoder.seal();
+        queue.unsent = 0;
         let mut strays = Vec::new();
         for (expected, owner) in queue.waiting.drain(..) {
             let sent = owner.offset < written;
@@ -323,9 +338,14 @@ impl Session<'_> {
     }
 
     fn write(&mut self, cx: &mut Context<'_>, queue: &mut Queue) -> Result<(), Fault> {
+        if queue.can_wait() {
+            return Ok(());
+        }
         queue.encoder.seal();
         let before = queue.out.written();
-        let _pending = queue.out.poll_write(cx, &mut self.stream)?;
+        if queue.out.poll_write(cx, &mut self.stream)?.is_ready() {
+            queue.unsent = 0;
+        }
         if queue.out.written() > before {
             self.link.health.counts.bytes_sent.fetch_add(queue.out.written() - before, Relaxed);
         }

@@ -133,7 +133,7 @@ impl Parser {
     }
 
     /// The next frame, or `None` until more bytes arrive.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, input: &mut Input, limits: &impl Limits) -> Option<Frame> {
         loop {
             let first = *input.first()?;

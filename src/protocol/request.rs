@@ -151,7 +151,7 @@ pub struct Request {
 }
 
 impl Request {
-    #[inline]
+    #[inline(always)]
     pub fn new(command: Command, key: Key) -> Self {
         Self { command, key, wants_token: matches!(command, Gets | Gats), ..Self::default() }
     }

@@ -57,6 +57,8 @@ impl Rig {
 
     pub fn cut(&mut self, pool: usize) {
         self.relays[pool].inject(Fault::Cut);
+        // Takes the worker round its loop, so that it has seen the close before the next command.
+        (0..2).for_each(|_| self.client.expect("", ""));
     }
 
     /// Ends the fault, and waits until the server is in service and no server in service owes a key.

@@ -147,7 +147,7 @@ impl Pipeline {
         self.bytes + turn.unwritten < most_bytes && buffer::has_room(0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, request: Request, form: Form, state: State, started: Time) -> usize {
         let writes = !request.is_read();
         self.writes += usize::from(writes);
@@ -183,7 +183,7 @@ impl Pipeline {
     }
 
     /// Starts a request. Returns false if its server is full, and the mailbox will say when not.
-    #[inline]
+    #[inline(always)]
     pub fn start(
         &mut self,
         request: Request,
@@ -236,7 +236,7 @@ impl Pipeline {
         self.send(index, target, turn)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, index: usize, target: Target, turn: &mut Turn<'_>) -> bool {
         let (request, ticket) = (&self.slots[index].request, self.base.wrapping_add(index as u32));
         if let Some(reply) = target.leaf.send(request, &self.mailbox, ticket, turn.now) {

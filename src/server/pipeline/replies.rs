@@ -30,7 +30,7 @@ impl Pipeline {
     }
 
     /// Takes a server's reply on the plain path.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(
         &mut self,
         index: usize,
@@ -47,7 +47,7 @@ impl Pipeline {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
         let slot = &self.slots[index];
         let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
@@ -55,7 +55,7 @@ impl Pipeline {
         self.keep(index, reply, turn);
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, index: usize, mut reply: Reply, turn: &mut Turn<'_>) {
         let limits = &turn.tree.generation.config.limits;
         let (len, most_bytes) =
