@@ -15,11 +15,10 @@ import socket
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-from compare import cpu_seconds, free_port, peak_mib, start
+from processes import cpu_seconds, free_port, peak_mib, start
+from programs import SHUNTLY
 
-SHUNTLY = Path(__file__).resolve().parent.parent / "target/release/shuntly"
 PROGRAMS = {
     "memcached": os.environ.get("MEMCACHED", "memcached") + " -u nobody -l 127.0.0.1 -p {port} -t 1 -m {mib}",
     "shuntly": f"{SHUNTLY} --threads 1 --admin off --listen 127.0.0.1:{{port}} --memory {{mib}}",
@@ -33,7 +32,7 @@ REQUESTS = 3_000_000
 class Cache:
     def __init__(self, stack: contextlib.ExitStack, program: str, mib: int) -> None:
         port = free_port()
-        self.pid = start(stack, 0, PROGRAMS[program].format(port=port, mib=mib), port)
+        self.pid = start(stack, "0", PROGRAMS[program].format(port=port, mib=mib), port)
         self.socket = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
