@@ -49,6 +49,11 @@ pub fn suggest<'a>(wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Str
     }
 }
 
+/// The whole message about a name that is none of the known ones.
+pub fn no_such<'a>(kind: &str, wrong: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    format!("there is no {kind} {wrong:?}; {}", suggest(wrong, known))
+}
+
 /// serde lists every name that it knows; the nearest one is more use.
 pub fn with_suggestion(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);

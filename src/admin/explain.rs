@@ -7,7 +7,7 @@ use crate::generation::{Live, Tree};
 use crate::logging::printable;
 use crate::pool::Servers;
 use crate::protocol::{Command, Key, Request};
-use crate::units::suggest;
+use crate::units::no_such;
 
 /// The explanation as JSON, or the mistake in the query.
 pub fn answer(live: &Live, query: &str) -> Result<String, String> {
@@ -25,10 +25,8 @@ pub fn answer(live: &Live, query: &str) -> Result<String, String> {
 }
 
 fn command(name: &[u8]) -> Result<Command, String> {
-    Command::named(name).ok_or_else(|| {
-        let (name, known) = (printable(name), Command::ALL.into_iter().map(Command::name));
-        format!("there is no command {name:?}; {}", suggest(&name, known))
-    })
+    Command::named(name)
+        .ok_or_else(|| no_such("command", &printable(name), Command::ALL.map(Command::name)))
 }
 
 /// The bytes of a query's parameter, unless it is absent or empty.

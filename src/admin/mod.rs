@@ -3,10 +3,8 @@
 //! It shares a thread with the loop that accepts clients, so reports are made on other threads.
 
 mod explain;
-mod exposition;
 mod history;
 mod metrics;
-mod process;
 mod status;
 
 use std::convert::Infallible;

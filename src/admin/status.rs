@@ -10,7 +10,7 @@ use crate::buffer;
 use crate::clock::{self, Time};
 use crate::generation::Live;
 use crate::logging::printable;
-use crate::meter::{HOT_KEYS, Meter, NODES, Outcome, POOLS, Reading, Traffic};
+use crate::meter::{Counter, HOT_KEYS, Meter, NODES, Outcome, POOLS, Reading, Traffic};
 use crate::pool::{Member, Pool};
 use crate::route::Outline;
 
@@ -19,7 +19,7 @@ const MOST_HOT_KEYS: usize = 10;
 pub fn of(live: &Live, history: &[Point]) -> Value {
     let (generation, reloads) = (live.current.load_full(), live.reloads.lock().clone());
     let (traffic, readings) = (Traffic::read(), POOLS.sum(Meter::add_to));
-    let nodes = NODES.sum(|counter, sum: &mut u64| *sum += counter.get());
+    let nodes = NODES.sum(Counter::add_to);
     let listeners = generation.config.listeners.iter();
     let listeners =
         listeners.map(|it| json!({ "name": &*it.name, "address": it.address.to_string() }));

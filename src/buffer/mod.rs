@@ -159,6 +159,11 @@ pub fn has_room(bytes: usize) -> bool {
     used() + bytes <= limit() / 4 * 3
 }
 
+/// Whether a value of this length may be copied now. A small one always may.
+pub fn may_copy(len: usize) -> bool {
+    len < LARGE || has_room(len)
+}
+
 /// Whether so much is in use that large values may be waiting for room.
 pub fn is_short() -> bool {
     used() > limit() / 2

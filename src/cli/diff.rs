@@ -2,14 +2,32 @@
 
 use std::collections::BTreeSet;
 
+use crate::config::Config;
 use crate::generation::Generation;
 use crate::pool::{Layout, Pool};
 use crate::protocol::Key;
 
 const SAMPLE: u32 = 100_000;
 
+/// `new` is built on `old`, as a reload would build it.
 pub fn describe(old: &Generation, new: &Generation) -> String {
-    let (before, after) = (old.config.document.settings(), new.config.document.settings());
+    let mut lines = settings(&old.config, &new.config);
+    let scripts = |config: &Config| config.sources.scripts(config.routes.as_deref());
+    if scripts(&old.config) != scripts(&new.config) {
+        lines.push("~ the Lua routes differ, which may send keys to other pools".into());
+    }
+    if lines.is_empty() {
+        lines.push("no changes".into());
+    }
+    lines.extend(new.needs_restart(&old.config).iter().map(|key| format!("{key} needs a restart")));
+    for name in old.pools.iter().chain(&new.pools).map(|pool| &pool.name).collect::<BTreeSet<_>>() {
+        lines.push(format!("pool {name}: {}", movement(old.pool(name), new.pool(name))));
+    }
+    lines.join("\n") + "\n"
+}
+
+fn settings(old: &Config, new: &Config) -> Vec<String> {
+    let (before, after) = (old.document.settings(), new.document.settings());
     let mut lines = Vec::new();
     for key in before.keys().chain(after.keys()).collect::<BTreeSet<_>>() {
         let show = |value| if key.ends_with(".password") { "(hidden)" } else { value };
@@ -22,27 +40,7 @@ pub fn describe(old: &Generation, new: &Generation) -> String {
             _ => {}
         }
     }
-    if old.config.sources.scripts() != new.config.sources.scripts() {
-        lines.push("~ the Lua routes differ, which may send keys to other pools".into());
-    }
-    if lines.is_empty() {
-        lines.push("no changes".into());
-    }
-    let resized = new.stores().filter(|(name, store)| {
-        old.stores().any(|(other, before)| other == *name && before.settings() != store.settings())
-    });
-    let resized = resized.map(|(name, _)| format!("pools.{name}.embedded"));
-    lines.extend(
-        old.config
-            .needs_restart(&new.config)
-            .into_iter()
-            .chain(resized)
-            .map(|key| format!("{key} needs a restart")),
-    );
-    for name in old.pools.iter().chain(&new.pools).map(|pool| &pool.name).collect::<BTreeSet<_>>() {
-        lines.push(format!("pool {name}: {}", movement(old.pool(name), new.pool(name))));
-    }
-    lines.join("\n") + "\n"
+    lines
 }
 
 fn movement(old: Option<&Pool>, new: Option<&Pool>) -> String {

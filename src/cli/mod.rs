@@ -68,7 +68,12 @@ fn act(action: Action) -> Result<(), String> {
             print(&format!("{}: ok\n", file.display()))
         }
         Action::Explain(arguments) => explain::run(arguments),
-        Action::Diff { old, new } => print(&diff::describe(&*load(&old)?, &*load(&new)?)),
+        Action::Diff { old, new } => {
+            let old = load(&old)?;
+            let new =
+                Generation::build(read(&new)?, Some(&old), &Discovered::new(), Backing::Real)?;
+            print(&diff::describe(&old, &new))
+        }
         Action::Test { file, cases } => test::run(read(&file)?, cases),
         Action::Import { from: Peer::Twemproxy, file } => {
             let yaml = Sources::default().read(&file)?;

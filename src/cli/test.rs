@@ -16,7 +16,7 @@ use crate::pool::discovery::Found;
 use crate::pool::{Endpoint, Servers, keep, tend};
 use crate::protocol::{Reply, Request};
 use crate::route::Context;
-use crate::units::{MIB, suggest};
+use crate::units::{MIB, no_such};
 use crate::{logging, supervisor};
 
 /// How many servers stand for the members of a discovered pool.
@@ -71,7 +71,7 @@ impl Simulation {
 
     fn no_such(&self, name: &str) -> String {
         let pools = self.0.generation.pools.iter().map(|pool| pool.name.as_str());
-        format!("there is no pool or server {name:?}; {}", suggest(name, pools))
+        no_such("pool or server", name, pools)
     }
 
     /// Lets background work end, so that a case sees the same thing on every run.
@@ -109,12 +109,8 @@ impl Subject for Simulation {
 
     fn set_up(&self, target: String, up: bool) -> Step<'_, ()> {
         Box::pin(async move {
-            let members = self
-                .0
-                .generation
-                .pools
-                .iter()
-                .flat_map(|pool| pool.all_members().map(move |it| (pool, it)));
+            let pools = self.0.generation.pools.iter();
+            let members = pools.flat_map(|pool| pool.all_members().map(move |it| (pool, it)));
             let named = members.filter(|(pool, it)| {
                 pool.name == target
                     || it.health.address == target

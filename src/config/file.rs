@@ -4,19 +4,18 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::str::FromStr;
-use std::time::Duration;
 
 use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::values::{Admin, Network, Size, Span, Text, millis};
 use crate::logging::{Format, Level};
 use crate::net::Address;
 use crate::pool::Rejoin;
 use crate::pool::discovery::Source;
 use crate::pool::placement::{Hash, Scheme, Variant};
-use crate::units::{self, MIB};
+use crate::units::MIB;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -105,6 +104,12 @@ pub struct Listen {
     pub mode: Option<String>,
     pub users: Option<PathBuf>,
     pub tls: Option<ListenTls>,
+}
+
+impl Listen {
+    pub fn is_guarded(&self) -> bool {
+        self.allow.is_some() || self.users.is_some() || self.tls.is_some()
+    }
 }
 
 #[derive(Deserialize)]
@@ -240,89 +245,5 @@ impl<'de> Deserialize<'de> for ServerEntry {
             }
         }
         deserializer.deserialize_any(Either).map(Self)
-    }
-}
-
-/// A value parsed from a string, or from a bare number's digits.
-#[derive(Clone, Copy)]
-pub struct Text<T>(pub T);
-
-impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => text,
-            other => other.to_string(),
-        };
-        text.parse().map(Self).map_err(de::Error::custom)
-    }
-}
-
-/// Bytes; a bare number counts in `BARE`.
-#[derive(Clone, Copy)]
-pub struct Size<const BARE: usize>(pub usize);
-
-impl<const BARE: usize> FromStr for Size<BARE> {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        units::size(text, BARE).map(Self)
-    }
-}
-
-impl<const BARE: usize> Text<Size<BARE>> {
-    pub fn bytes(self) -> usize {
-        self.0.0
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Span(Duration);
-
-impl FromStr for Span {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        units::duration(text).map(Self)
-    }
-}
-
-impl Text<Span> {
-    pub fn duration(self) -> Duration {
-        self.0.0
-    }
-}
-
-fn millis(count: u64) -> Text<Span> {
-    Text(Span(Duration::from_millis(count)))
-}
-
-/// A TCP address, or `None` for "off".
-#[derive(Clone, PartialEq)]
-pub struct Admin(pub Option<Address>);
-
-impl FromStr for Admin {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "off" => Ok(Self(None)),
-            _ => match text.parse()? {
-                address @ Address::Tcp(..) => Ok(Self(Some(address))),
-                _ => Err("the admin address must be `host:port` or `off`".into()),
-            },
-        }
-    }
-}
-
-pub struct Network(pub ipnet::IpNet);
-
-impl FromStr for Network {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(Into::into));
-        network
-            .map(Self)
-            .map_err(|_| format!("{text:?} is not a network; write it like \"10.0.0.0/8\""))
     }
 }

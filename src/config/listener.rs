@@ -29,33 +29,11 @@ impl Listener {
         read_errors: ReadErrors,
         reader: &mut Reader<'_>,
     ) -> Result<Self, String> {
+        let address = listen.address.clone();
         let address =
-            listen.address.ok_or_else(|| reader.error("address", "a listener needs an address"))?.0;
-        let (is_unix, is_udp) =
-            (matches!(address, Address::Unix(_)), matches!(address, Address::Udp(..)));
-        reader.require(
-            is_unix || listen.mode.is_none(),
-            "mode",
-            "only a Unix socket has a mode",
-        )?;
-        reader.require(
-            !is_unix || listen.allow.is_none(),
-            "allow",
-            "a Unix socket has no networks; use `mode`",
-        )?;
-        reader.require(!is_udp || listen.tls.is_none(), "tls", "UDP cannot carry TLS")?;
-        reader.require(
-            !is_udp || listen.users.is_none(),
-            "users",
-            "UDP cannot authenticate; use `allow`",
-        )?;
-        let needs_allow =
-            "UDP beyond loopback can be used to flood others, so it needs an `allow` list";
-        reader.require(
-            !is_udp || is_local(&address) || listen.allow.is_some(),
-            "address",
-            needs_allow,
-        )?;
+            address.ok_or_else(|| reader.error("address", "a listener needs an address"))?.0;
+        check_guards(&listen, &address, reader)?;
+        let is_guarded = listen.is_guarded();
         let mode = listen.mode.map(|mode| {
             let bits = u32::from_str_radix(mode.trim_start_matches("0o"), 8)
                 .ok()
@@ -82,9 +60,7 @@ impl Listener {
             tls: tls.transpose()?,
             allow: listen.allow.map(|networks| networks.into_iter().map(|it| it.0.0).collect()),
         };
-        let guarded =
-            listener.allow.is_some() || listener.users.is_some() || listener.tls.is_some();
-        if !guarded && !is_local(&listener.address) {
+        if !is_guarded && !is_local(&listener.address) {
             let open = "is open to the network with no `allow`, `users` or `tls`";
             reader.warn("address", format!("{} {open}", listener.address));
         }
@@ -97,6 +73,28 @@ impl Listener {
             .as_ref()
             .is_none_or(|allow| allow.iter().any(|it| it.contains(&peer.to_canonical())))
     }
+}
+
+/// Refuses a guard that this kind of socket cannot have, and UDP without the one that it needs.
+fn check_guards(listen: &Listen, address: &Address, reader: &Reader<'_>) -> Result<(), String> {
+    let (key, cause) = match address {
+        Address::Tcp(..) | Address::Udp(..) if listen.mode.is_some() => {
+            ("mode", "only a Unix socket has a mode")
+        }
+        Address::Unix(_) if listen.allow.is_some() => {
+            ("allow", "a Unix socket has no networks; use `mode`")
+        }
+        Address::Udp(..) if listen.tls.is_some() => ("tls", "UDP cannot carry TLS"),
+        Address::Udp(..) if listen.users.is_some() => {
+            ("users", "UDP cannot authenticate; use `allow`")
+        }
+        Address::Udp(..) if listen.allow.is_none() && !is_local(address) => (
+            "address",
+            "UDP beyond loopback can be used to flood others, so it needs an `allow` list",
+        ),
+        _ => return Ok(()),
+    };
+    Err(reader.error(key, cause))
 }
 
 fn is_local(address: &Address) -> bool {

@@ -2,63 +2,29 @@
 
 mod document;
 pub mod file;
+mod flags;
 mod listener;
 mod pool;
+mod reader;
 mod sources;
 mod tls;
 mod users;
+mod values;
 
-use std::fmt::Display;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use document::Document;
-use file::{Admin, Embedded, File, Listen, ServerEntry, Size, Text};
+pub use flags::Flags;
 pub use listener::Listener;
 pub use pool::Pool;
 pub use sources::Sources;
 
-use crate::logging::{Format, Level};
+use self::file::File;
+use self::reader::Reader;
+use self::values::Text;
 use crate::net::Address;
-use crate::units::{MIB, suggest};
-
-/// The flags that choose and override a config.
-#[derive(Clone, Default, clap::Args)]
-pub struct Flags {
-    /// A TOML config, reloaded when it changes and on SIGHUP
-    #[arg(short, long, env = "SHUNTLY_CONFIG", value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// A memcached server of the one sharded pool; repeatable
-    #[arg(
-        short,
-        long,
-        env = "SHUNTLY_SERVER",
-        value_name = "ADDR",
-        value_delimiter = ',',
-        conflicts_with = "config"
-    )]
-    pub server: Vec<Address>,
-    /// host:port, unix:PATH or udp:host:port; repeatable [default: 127.0.0.1:11211]
-    #[arg(short, long, env = "SHUNTLY_LISTEN", value_name = "ADDR", value_delimiter = ',')]
-    pub listen: Vec<Address>,
-    /// Where to serve metrics and the status page [default: 127.0.0.1:9150]
-    #[arg(long, env = "SHUNTLY_ADMIN", value_name = "ADDR|off")]
-    pub admin: Option<Admin>,
-    /// Worker threads [default: the CPUs that the cgroup allows]
-    #[arg(short, long, env = "SHUNTLY_THREADS", value_name = "N")]
-    pub threads: Option<usize>,
-    /// Memory of the embedded pool; a bare number is MiB [default: 64]
-    #[arg(short, long, env = "SHUNTLY_MEMORY", value_name = "SIZE")]
-    pub memory: Option<Size<MIB>>,
-    /// [default: text]
-    #[arg(long, env = "SHUNTLY_LOG_FORMAT")]
-    pub log_format: Option<Format>,
-    /// [default: info]
-    #[arg(long, env = "SHUNTLY_LOG_LEVEL")]
-    pub log_level: Option<Level>,
-}
+use crate::units::{MIB, no_such};
 
 pub struct Config {
     pub threads: usize,
@@ -79,47 +45,6 @@ pub struct Config {
     pub sources: Sources,
 }
 
-/// Reads the files that a table names, and words errors about its keys.
-struct Reader<'a> {
-    document: &'a Document,
-    sources: &'a Sources,
-    folder: &'a Path,
-    table: String,
-    warnings: Vec<String>,
-}
-
-impl Reader<'_> {
-    fn read(&self, path: &Path) -> Result<Vec<u8>, String> {
-        self.sources.read(&self.folder.join(path))
-    }
-
-    fn error(&self, key: &str, cause: impl Display) -> String {
-        self.document.error(format!("{}.{key}", self.table).trim_matches('.'), cause)
-    }
-
-    fn warn(&mut self, key: &str, cause: impl Display) {
-        self.warnings.push(self.error(key, cause));
-    }
-
-    fn require(&self, holds: bool, key: &str, cause: &str) -> Result<(), String> {
-        if holds { Ok(()) } else { Err(self.error(key, cause)) }
-    }
-
-    fn within<T: PartialOrd + Display>(
-        &self,
-        key: &str,
-        value: T,
-        range: RangeInclusive<T>,
-    ) -> Result<(), String> {
-        let cause = format!(
-            "{value} is out of range; it must be from {} to {}",
-            range.start(),
-            range.end()
-        );
-        self.require(range.contains(&value), key, &cause)
-    }
-}
-
 impl Config {
     /// `sources` records every file that was tried, whether or not loading succeeds.
     pub fn load(flags: &Flags, sources: &Sources) -> Result<Self, String> {
@@ -127,7 +52,7 @@ impl Config {
             Some(path) => Document::parse(path, &sources.read(path)?)?,
             None => (Document::default(), File::default()),
         };
-        apply(flags, &mut file)?;
+        flags.apply(&mut file)?;
         let folder = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let mut reader =
             Reader { document: &document, sources, folder, table: String::new(), warnings: vec![] };
@@ -183,61 +108,6 @@ impl Config {
     }
 }
 
-fn apply(flags: &Flags, file: &mut File) -> Result<(), String> {
-    if flags.config.is_none() {
-        let servers =
-            Vec::from_iter(flags.server.iter().map(|address| ServerEntry(address.clone().into())));
-        let pool = match servers.is_empty() {
-            true => file::Pool { embedded: Some(Embedded::default()), ..file::Pool::default() },
-            false => file::Pool { servers: Some(servers), ..file::Pool::default() },
-        };
-        file.pools.insert("main".into(), pool);
-    }
-    if let Some(memory) = flags.memory {
-        let mut embedded = file.pools.values_mut().filter_map(|pool| pool.embedded.as_mut());
-        match (embedded.next(), embedded.next()) {
-            (Some(only), None) => only.memory = Some(Text(memory)),
-            (None, _) => {
-                return Err(
-                    "--memory sizes the embedded pool, and there is none; leave it out".into()
-                );
-            }
-            _ => {
-                return Err(
-                    "--memory cannot choose among several embedded pools; size them in the file"
-                        .into(),
-                );
-            }
-        }
-    }
-    if !flags.listen.is_empty() {
-        file.listen = listen_on(&flags.listen, std::mem::take(&mut file.listen))?;
-    } else if file.listen.is_empty() {
-        file.listen = listen_on(&[Address::Tcp("127.0.0.1".into(), 11211)], Vec::new())?;
-    }
-    file.threads = flags.threads.or(file.threads);
-    file.admin = flags.admin.clone().map(Text).or(file.admin.take());
-    file.log.format = flags.log_format.unwrap_or(file.log.format);
-    file.log.level = flags.log_level.unwrap_or(file.log.level);
-    Ok(())
-}
-
-/// A flag moves a listener and keeps its other settings, so that it never sheds a guard.
-fn listen_on(addresses: &[Address], mut configured: Vec<Listen>) -> Result<Vec<Listen>, String> {
-    let guarded =
-        configured.iter().any(|it| it.users.is_some() || it.tls.is_some() || it.allow.is_some());
-    if configured.len() != addresses.len() {
-        if guarded {
-            return Err("--listen would drop a listener's `allow`, `users` or `tls`; give it once per [[listen]], in order".into());
-        }
-        configured = addresses.iter().map(|_| Listen::default()).collect();
-    }
-    let moved = configured.into_iter().zip(addresses);
-    Ok(moved
-        .map(|(listen, address)| Listen { address: Some(Text(address.clone())), ..listen })
-        .collect())
-}
-
 fn check_top_level(file: &File, reader: &Reader<'_>) -> Result<(), String> {
     let limits = &file.limits;
     reader.require(
@@ -262,12 +132,8 @@ fn check_top_level(file: &File, reader: &Reader<'_>) -> Result<(), String> {
     reader.within("limits.client_requests", limits.client_requests, 1..=4096)?;
     reader.within("limits.client_bytes", limits.client_bytes.bytes(), 1024..=1024 * MIB)?;
     reader.within("limits.lua_memory", limits.lua_memory.bytes(), MIB..=4096 * MIB)?;
-    for (key, span) in
-        [("limits.lua_time", limits.lua_time), ("limits.handshake", limits.handshake)]
-    {
-        reader.require(span.duration() >= Duration::from_millis(1), key, "must be at least 1ms")?;
-    }
-    Ok(())
+    reader.at_least_a_millisecond("limits.lua_time", limits.lua_time)?;
+    reader.at_least_a_millisecond("limits.handshake", limits.handshake)
 }
 
 fn check_listeners(file: &mut File, reader: &mut Reader<'_>) -> Result<Vec<Arc<Listener>>, String> {
@@ -276,8 +142,7 @@ fn check_listeners(file: &mut File, reader: &mut Reader<'_>) -> Result<Vec<Arc<L
         reader.table = format!("listen.{index}");
         if let Some(pool) = listen.pool.as_ref().filter(|pool| !file.pools.contains_key(*pool)) {
             let known = file.pools.keys().map(String::as_str);
-            return Err(reader
-                .error("pool", format!("there is no pool {pool:?}; {}", suggest(pool, known))));
+            return Err(reader.error("pool", no_such("pool", pool, known)));
         }
         let listener = Listener::check(listen, file.read_errors, reader)?;
         let is_new = listeners.iter().all(|other| other.address != listener.address);

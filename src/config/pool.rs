@@ -1,13 +1,13 @@
 //! A `[pools.NAME]` table, checked.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::file::{self, Embedded, PoolTls, Server, Text};
+use super::file::{self, Embedded, PoolTls, Server};
+use super::values::Text;
 use super::{Reader, tls};
 use crate::net::Address;
 use crate::pool::placement::Options;
@@ -32,39 +32,8 @@ impl Pool {
         pool: file::Pool,
         reader: &mut Reader<'_>,
     ) -> Result<Self, String> {
-        let kinds = [pool.servers.is_some(), pool.discover.is_some(), pool.embedded.is_some()];
-        let one_kind = "a pool needs exactly one of `servers`, `discover` and `embedded`";
-        reader.require(kinds.iter().filter(|&&given| given).count() == 1, "", one_kind)?;
-        let most_replicas = pool.servers.as_ref().map_or(MOST_REPLICAS, Vec::len);
-        reader.require(most_replicas > 0, "servers", "list at least one server")?;
-        let most_replicas =
-            if pool.embedded.is_some() { 1 } else { most_replicas.min(MOST_REPLICAS) };
-        reader.within("replicas", pool.replicas, 1..=most_replicas)?;
-        reader.within("min_writes", pool.min_writes, 1..=pool.replicas)?;
-        reader.within("connections", pool.connections, 1..=64)?;
-        reader.within("max_failures", pool.max_failures, 1..=1000)?;
-        reader.within("missed_writes", pool.missed_writes, 0..=100_000_000)?;
-        reader.within("max_requests", pool.max_requests, 1..=1 << 24)?;
-        reader.within("max_bytes", pool.max_bytes.bytes(), 1024..=1 << 30)?;
-        for (key, span) in [
-            ("timeout", pool.timeout),
-            ("probe_interval", pool.probe_interval),
-            ("discover_interval", pool.discover_interval),
-        ] {
-            reader.require(
-                span.duration() >= Duration::from_millis(1),
-                key,
-                "must be at least 1ms",
-            )?;
-        }
-        for (index, entry) in pool.servers.iter().flatten().enumerate() {
-            let reachable = matches!(entry.0.address.0, Address::Tcp(_, 1..) | Address::Unix(_));
-            reader.require(
-                reachable,
-                &format!("servers.{index}"),
-                "a server needs a TCP port or a Unix socket",
-            )?;
-        }
+        check_servers(&pool, reader)?;
+        check_ranges(&pool, reader)?;
         let placement = Options {
             scheme: pool.placement,
             hash: pool.hash,
@@ -118,6 +87,37 @@ impl Pool {
             credentials: self.credentials.clone(),
         })
     }
+}
+
+fn check_servers(pool: &file::Pool, reader: &Reader<'_>) -> Result<(), String> {
+    let kinds = [pool.servers.is_some(), pool.discover.is_some(), pool.embedded.is_some()];
+    let one_kind = "a pool needs exactly one of `servers`, `discover` and `embedded`";
+    reader.require(kinds.iter().filter(|&&given| given).count() == 1, "", one_kind)?;
+    let most_replicas = pool.servers.as_ref().map_or(MOST_REPLICAS, Vec::len);
+    reader.require(most_replicas > 0, "servers", "list at least one server")?;
+    let most_replicas = if pool.embedded.is_some() { 1 } else { most_replicas.min(MOST_REPLICAS) };
+    reader.within("replicas", pool.replicas, 1..=most_replicas)?;
+    for (index, entry) in pool.servers.iter().flatten().enumerate() {
+        let reachable = matches!(entry.0.address.0, Address::Tcp(_, 1..) | Address::Unix(_));
+        reader.require(
+            reachable,
+            &format!("servers.{index}"),
+            "a server needs a TCP port or a Unix socket",
+        )?;
+    }
+    Ok(())
+}
+
+fn check_ranges(pool: &file::Pool, reader: &Reader<'_>) -> Result<(), String> {
+    reader.within("min_writes", pool.min_writes, 1..=pool.replicas)?;
+    reader.within("connections", pool.connections, 1..=64)?;
+    reader.within("max_failures", pool.max_failures, 1..=1000)?;
+    reader.within("missed_writes", pool.missed_writes, 0..=100_000_000)?;
+    reader.within("max_requests", pool.max_requests, 1..=1 << 24)?;
+    reader.within("max_bytes", pool.max_bytes.bytes(), 1024..=1 << 30)?;
+    reader.at_least_a_millisecond("timeout", pool.timeout)?;
+    reader.at_least_a_millisecond("probe_interval", pool.probe_interval)?;
+    reader.at_least_a_millisecond("discover_interval", pool.discover_interval)
 }
 
 fn store_settings(embedded: &Embedded, reader: &Reader<'_>) -> Result<store::Settings, String> {

@@ -55,11 +55,15 @@ impl Sources {
         fingerprint(paths.iter().map(|path| read(path)))
     }
 
-    /// The Lua files' contents, in the order of their paths.
-    pub fn scripts(&self) -> Vec<Content> {
+    /// The contents of `routes` and of the modules that it required, in the order of their paths.
+    pub fn scripts(&self, routes: Option<&Path>) -> Vec<Content> {
+        let is_script =
+            |path: &Path| Some(path) == routes || path.extension() == Some("lua".as_ref());
         let files = self.0.lock();
-        let scripts =
-            files.iter().filter(|(path, _)| path.extension().is_some_and(|it| it == "lua"));
-        scripts.map(|(_, content)| content.clone()).collect()
+        files
+            .iter()
+            .filter(|(path, _)| is_script(path))
+            .map(|(_, content)| content.clone())
+            .collect()
     }
 }

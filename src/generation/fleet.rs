@@ -32,7 +32,7 @@ pub struct Fleet<'a> {
     known: HashMap<String, Vec<Member>>,
     endpoints: HashMap<String, Vec<*const Endpoint>>,
     pub servers: BTreeMap<String, (Arc<Health>, Policy)>,
-    pub needs_restart: Vec<String>,
+    pub unresized: Vec<String>,
 }
 
 impl<'a> Fleet<'a> {
@@ -46,15 +46,7 @@ impl<'a> Fleet<'a> {
             known.entry(member.health.address.clone()).or_default().push(member.clone());
         }
         let (endpoints, servers) = Default::default();
-        Self {
-            previous,
-            backing,
-            nameservers,
-            known,
-            endpoints,
-            servers,
-            needs_restart: Vec::new(),
-        }
+        Self { previous, backing, nameservers, known, endpoints, servers, unresized: Vec::new() }
     }
 
     pub fn is_aliased(&self) -> bool {
@@ -108,7 +100,7 @@ impl<'a> Fleet<'a> {
             return Store::new(settings.clone()).map(Arc::new);
         };
         if store.settings() != settings {
-            self.needs_restart.push(format!("pools.{name}.embedded"));
+            self.unresized.push(format!("pools.{name}.embedded"));
         }
         Ok(store)
     }

@@ -39,8 +39,8 @@ pub struct Generation {
     pub aliased: bool,
     pub outline: Option<Outline>,
     pub warnings: Vec<String>,
-    /// Changed settings that are not in effect.
-    pub needs_restart: Vec<String>,
+    /// The `embedded` keys whose pools kept a store with other settings.
+    unresized: Vec<String>,
     buffer_memory: usize,
 }
 
@@ -53,20 +53,14 @@ impl Generation {
         backing: Backing,
     ) -> Result<Arc<Self>, String> {
         let mut fleet = Fleet::new(previous, backing, config.nameservers.clone());
-        let pools = config.pools.iter().map(|pool| {
+        let (mut pools, mut warnings) = (Vec::new(), config.warnings.clone());
+        for pool in &config.pools {
+            let place = |cause: &str| config.document.error(&format!("pools.{}", pool.name), cause);
             let found = discovered.get(&pool.name).map_or(&[][..], Vec::as_slice);
-            fleet
-                .pool(pool, found)
-                .map_err(|cause| config.document.error(&format!("pools.{}", pool.name), cause))
-        });
-        let pools = pools.collect::<Result<Vec<_>, _>>()?;
-        let mut warnings = config.warnings.clone();
-        for pool in &pools {
-            let of_placement =
-                pool.layout.placement.iter().flat_map(|placement| placement.warnings());
-            warnings.extend(
-                of_placement.map(|it| config.document.error(&format!("pools.{}", pool.name), it)),
-            );
+            let pool = fleet.pool(pool, found).map_err(|cause| place(&cause))?;
+            let of_placement = pool.layout.placement.iter().flat_map(|it| it.warnings());
+            warnings.extend(of_placement.map(|warning| place(warning.as_ref())));
+            pools.push(pool);
         }
         let mut generation = Self {
             number: previous.map_or(1, |previous| previous.number + 1),
@@ -76,7 +70,7 @@ impl Generation {
             servers: fleet.servers.into_values().collect(),
             outline: None,
             warnings,
-            needs_restart: fleet.needs_restart,
+            unresized: fleet.unresized,
             buffer_memory: 0,
         };
         let routes = generation.compile(&mut Servers::default())?.0;
@@ -97,6 +91,11 @@ impl Generation {
                 old.layout.members.iter().for_each(|member| member.health.release_stand_ins());
             }
         }
+    }
+
+    /// Its settings that are not in effect in a process that started with `first`.
+    pub fn needs_restart(&self, first: &Config) -> Vec<String> {
+        [first.needs_restart(&self.config), self.unresized.clone()].concat()
     }
 
     pub fn pool(&self, name: &str) -> Option<&Pool> {

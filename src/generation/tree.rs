@@ -13,6 +13,7 @@ use crate::pool::{Server, Servers};
 use crate::protocol::{Reply, Request};
 use crate::route::pool::Site;
 use crate::route::{Explanation, Origin, flushing};
+use crate::units::no_such;
 
 pub struct Tree {
     pub generation: Arc<Generation>,
@@ -51,11 +52,10 @@ impl Generation {
     pub fn origin(&self, listener: Option<&str>) -> Result<Rc<Origin>, String> {
         let listeners = &self.config.listeners;
         let found = listeners.iter().find(|it| listener.is_none_or(|name| *it.name == *name));
-        found.map(|listener| Tree::origin(0, listener)).ok_or_else(|| {
-            let (name, known) =
-                (listener.unwrap_or_default(), listeners.iter().map(|it| &*it.name));
-            format!("there is no listener {name:?}; {}", crate::units::suggest(name, known))
-        })
+        let known = listeners.iter().map(|it| &*it.name);
+        let found =
+            found.ok_or_else(|| no_such("listener", listener.unwrap_or_default(), known))?;
+        Ok(Tree::origin(0, found))
     }
 }
 

@@ -105,6 +105,11 @@ impl Builder {
         self.made.borrow().get(number).map(|made| made.node.clone())
     }
 
+    /// The pool that this node is, if it is one.
+    pub fn pool_of(&self, node: &Rc<Node>) -> Option<&NamedPool> {
+        self.pools.iter().find(|pool| Rc::ptr_eq(&pool.node, node))
+    }
+
     pub fn identity(&self, node: &Node) -> u64 {
         self.number(node).map_or(0, |number| self.made.borrow()[number].identity)
     }

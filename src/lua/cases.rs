@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use futures_util::future::LocalBoxFuture;
-use mlua::{Error, Function, Table, UserData, UserDataMethods, UserDataRef};
+use mlua::{Error, Function, Lua, Table, UserData, UserDataMethods, UserDataRef};
 
 use super::sandbox::{Sandbox, describe};
 use super::{Script, message};
@@ -30,29 +30,7 @@ struct LuaSubject(Rc<dyn Subject>);
 
 impl UserData for LuaSubject {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
-        type Send = (UserDataRef<LuaSubject>, Table, Option<String>, Option<String>);
-        methods.add_async_function(
-            "send",
-            |lua, (this, fields, listener, pool): Send| async move {
-                let request =
-                    message::derive(&Request { delta: 1, ..Request::default() }, &fields)?;
-                let reply =
-                    this.0.send(request.clone(), listener, pool).await.map_err(Error::runtime)?;
-                let table = lua.create_table()?;
-                for name in message::REPLY_FIELDS {
-                    table.set(
-                        name,
-                        message::reply_field(
-                            &lua,
-                            Outcome::of(&request, &reply),
-                            &reply,
-                            name.as_bytes(),
-                        )?,
-                    )?;
-                }
-                Ok(table)
-            },
-        );
+        methods.add_async_function("send", send);
         methods.add_async_function(
             "set_up",
             |_, (this, target, up): (UserDataRef<Self>, String, bool)| async move {
@@ -60,6 +38,25 @@ impl UserData for LuaSubject {
             },
         );
     }
+}
+
+/// Returns the reply's fields as a plain table.
+async fn send(
+    lua: Lua,
+    (this, fields, listener, pool): (
+        UserDataRef<LuaSubject>,
+        Table,
+        Option<String>,
+        Option<String>,
+    ),
+) -> mlua::Result<Table> {
+    let request = message::derive(&Request { delta: 1, ..Request::default() }, &fields)?;
+    let reply = this.0.send(request.clone(), listener, pool).await.map_err(Error::runtime)?;
+    let (table, outcome) = (lua.create_table()?, Outcome::of(&request, &reply));
+    for name in message::REPLY_FIELDS {
+        table.set(name, message::reply_field(&lua, outcome, &reply, name.as_bytes())?)?;
+    }
+    Ok(table)
 }
 
 pub struct Cases {

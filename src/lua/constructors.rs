@@ -3,12 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use mlua::{Lua, Value};
+use mlua::Value;
 
-use super::arguments::{self, Arguments, entries};
-use super::builder::Builder;
+use super::arguments;
+use super::call::Call;
 use super::custom::Custom;
-use super::sandbox::Budget;
 use super::select::Select;
 use crate::clock::ceil_seconds;
 use crate::logging::printable;
@@ -31,19 +30,9 @@ use crate::route::shadow::Shadow;
 use crate::route::switch::Switch;
 use crate::route::ttl::Ttl;
 use crate::route::warm::Warm;
-use crate::units::{MIB, suggest};
+use crate::units::MIB;
 
 type Made = Result<Rc<Node>, String>;
-type Branches<T> = Vec<(T, Rc<Node>)>;
-
-/// One call of a constructor.
-pub struct Call<'a> {
-    pub lua: &'a Lua,
-    pub builder: &'a Rc<Builder>,
-    pub budget: &'a Budget,
-    pub first: Value,
-    pub second: Value,
-}
 
 type Constructor = fn(&Call<'_>) -> Made;
 
@@ -69,58 +58,6 @@ pub const ALL: [(&str, Constructor); 20] = [
     ("chunk", chunk),
     ("digest", digest),
 ];
-
-impl Call<'_> {
-    fn arguments(&self, options: &[&str]) -> Result<Arguments, String> {
-        match self.second {
-            Value::Nil => Arguments::new(&self.first, options),
-            _ => Err("takes one table, as in `{ pools.a, pools.b }`".into()),
-        }
-    }
-
-    /// The `(map, otherwise)` of a route that picks a branch by name.
-    fn branches(&self) -> Result<(Branches<Vec<u8>>, Rc<Node>), String> {
-        let branch = |(key, value)| {
-            let label = arguments::text(&key, "each key of the map")?;
-            let route = arguments::route(&value, &format!("\"{}\"", printable(&label)))?;
-            Ok((label, route))
-        };
-        let entries = entries(&self.first, "`({ name = pools.a }, pools.b)`")?;
-        let mut branches = entries.into_iter().map(branch).collect::<Result<Vec<_>, String>>()?;
-        branches.sort_by(|a, b| a.0.cmp(&b.0));
-        let otherwise = match self.second {
-            Value::Nil => self.builder.add(Reject("no route".into()))?,
-            _ => arguments::route(&self.second, "the second argument")?,
-        };
-        Ok((branches, otherwise))
-    }
-
-    fn named_branches(
-        &self,
-        kind: &str,
-        known: &[&str],
-    ) -> Result<(Branches<String>, Rc<Node>), String> {
-        let (branches, otherwise) = self.branches()?;
-        let check = |(label, route): (Vec<u8>, _)| match String::from_utf8_lossy(&label) {
-            name if known.contains(&&*name) => Ok((name.into_owned(), route)),
-            name => Err(format!(
-                "there is no {kind} {name:?}; {}",
-                suggest(&name, known.iter().copied())
-            )),
-        };
-        Ok((branches.into_iter().map(check).collect::<Result<_, _>>()?, otherwise))
-    }
-
-    /// For a route that can serve one key from several servers.
-    fn marking_tokens(&self) -> &Rc<Builder> {
-        self.builder.marks_tokens.set(true);
-        self.builder
-    }
-
-    fn function(&self) -> Result<mlua::Function, String> {
-        self.first.as_function().cloned().ok_or_else(|| "takes a function of the request".into())
-    }
-}
 
 fn prefix(call: &Call<'_>) -> Made {
     let (branches, otherwise) = call.branches()?;
@@ -163,7 +100,7 @@ fn hash(call: &Call<'_>) -> Made {
     };
     // A pool is placed by its name, so that it keeps its keys when the list changes.
     let name = |(index, child): (usize, &Rc<Node>)| {
-        let pool = call.builder.pools.iter().find(|pool| Rc::ptr_eq(&pool.node, child));
+        let pool = call.builder.pool_of(child);
         pool.map_or_else(|| format!("#{}", index + 1), |pool| pool.name.clone())
     };
     let names = Vec::from_iter(children.iter().enumerate().map(name));
@@ -268,7 +205,7 @@ fn lease(call: &Call<'_>) -> Made {
 fn near(call: &Call<'_>) -> Made {
     let arguments = call.arguments(&["cache", "ttl", "only_hot"])?;
     let ([child], cache) = (arguments.exactly()?, arguments.route("cache")?);
-    let pool = call.builder.pools.iter().find(|pool| Rc::ptr_eq(&pool.node, &cache));
+    let pool = call.builder.pool_of(&cache);
     let store =
         pool.and_then(|pool| pool.store.clone()).ok_or("`cache` must be an embedded pool")?;
     let copies = Copies { store, identity: call.builder.identity(&child) };

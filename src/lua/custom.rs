@@ -105,6 +105,10 @@ impl UserData for LuaRequest {
 }
 
 impl LuaReply {
+    fn held_by(value: &Value) -> Option<Reply> {
+        Some(value.as_userdata()?.borrow::<Self>().ok()?.get().ok()?.1)
+    }
+
     fn get(&self) -> Result<(Outcome, Reply)> {
         Ok(live(&self.0)?.replies.borrow()[self.1].clone())
     }
@@ -207,19 +211,10 @@ impl Custom {
         let returned = self.budget.run_async(running).await.map_err(|error| describe(&error))?;
         let mut reply = match LuaRoute::node(&returned) {
             Some(route) => route.call(request, &call.context).await,
-            None => {
-                let reply =
-                    returned.as_userdata().and_then(|it| it.borrow::<LuaReply>().ok()?.get().ok());
-                let kind = returned.type_name();
-                reply
-                    .ok_or_else(|| {
-                        format!(
-                            "{}: the function returned {kind}, not a reply or a route",
-                            self.place
-                        )
-                    })?
-                    .1
-            }
+            None => LuaReply::held_by(&returned).ok_or_else(|| {
+                let (place, kind) = (&self.place, returned.type_name());
+                format!("{place}: the function returned {kind}, not a reply or a route")
+            })?,
         };
         // Whatever the function sent may have taken effect, so a failure is not safe to retry.
         reply.sent |= call.has_sent.get();

@@ -8,9 +8,9 @@ use mlua::{
 };
 
 use super::builder::{Builder, LuaRoute};
-use super::constructors::{self, Call};
-use super::custom;
+use super::call::Call;
 use super::sandbox::Sandbox;
+use super::{constructors, custom};
 use crate::logging::{limited, printable};
 use crate::meter::{Counter, SCRIPTED};
 use crate::units::suggest;

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod builder;
+mod call;
 pub mod cases;
 mod constructors;
 mod custom;
@@ -73,7 +74,7 @@ pub fn compile(
             (script.run(&sandbox, &builder)?, Some(sandbox))
         }
         (None, [only]) => (only.node.clone(), None),
-        (None, _) => (builder.add(Reject("no route".into()))?, None),
+        (None, _) => (builder.add(Reject::no_route())?, None),
     };
     let is_tied =
         |name: &str| builder.listeners.iter().any(|(_, pool)| pool.as_deref() == Some(name));
@@ -114,9 +115,11 @@ impl Script {
         globals::install(sandbox, builder).map_err(|error| describe(&error))?;
         let returned = self.load(sandbox)?;
         LuaRoute::node(&returned).ok_or_else(|| {
-            let last_line = (self.read)(&self.path).map_or(1, |source| source.trim_ascii_end().split(|&it| it == b'\n').count());
+            let source = (self.read)(&self.path).unwrap_or_default();
+            let last_line = source.trim_ascii_end().split(|&byte| byte == b'\n').count();
             let (file, kind) = (self.path.display(), returned.type_name());
-            format!("{file}:{last_line}: the script returned {kind}; end it with `return` and a route, such as `pools.main`")
+            let fix = "end it with `return` and a route, such as `pools.main`";
+            format!("{file}:{last_line}: the script returned {kind}; {fix}")
         })
     }
 }

@@ -68,6 +68,6 @@ mod tests {
         let _held = FAMILY.get("label");
         (0..20).for_each(|_| thread::spawn(|| FAMILY.get("label").add(1)).join().unwrap());
         assert_eq!(FAMILY.0.lock()["label"].len(), 2);
-        assert_eq!(FAMILY.sum(|counter, sum: &mut u64| *sum += counter.get())["label"], 20);
+        assert_eq!(FAMILY.sum(Counter::add_to)["label"], 20);
     }
 }

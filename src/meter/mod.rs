@@ -42,6 +42,10 @@ impl Counter {
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
+
+    pub fn add_to(&self, sum: &mut u64) {
+        *sum += self.get();
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -156,7 +160,7 @@ impl Traffic {
 }
 
 fn add_all(sums: &mut [u64], counters: &[Counter]) {
-    sums.iter_mut().zip(counters).for_each(|(sum, counter)| *sum += counter.get());
+    sums.iter_mut().zip(counters).for_each(|(sum, counter)| counter.add_to(sum));
 }
 
 /// Forgets the series that no route tree holds any more.

@@ -2,7 +2,6 @@
 //!
 //! Each command holds its key's entry throughout, which makes it atomic across workers.
 
-use crate::buffer::{Buf, Bytes};
 use crate::clock::unix_seconds;
 use crate::protocol::{
     Command, NOT_A_NUMBER, Reply, Request, Status, TOO_LARGE, Verb, exptime, unsigned,
@@ -63,24 +62,7 @@ impl Run<'_> {
     }
 
     fn new_item(&mut self, flags: u32, expires: u32) -> Item {
-        Item {
-            flags,
-            expires,
-            cas: self.new_cas(),
-            len: 0,
-            last_access: self.now,
-            fetched: false,
-            stale: false,
-            token_sent: false,
-            base64_key: false,
-        }
-    }
-
-    #[inline]
-    fn value(&self, item: &Item) -> Bytes {
-        let mut value = Buf::with_capacity(item.len);
-        self.entry.value().for_each(|part| value.put(part));
-        value.freeze()
+        Item { flags, expires, cas: self.new_cas(), last_access: self.now, ..Item::default() }
     }
 
     #[inline]
@@ -101,7 +83,7 @@ impl Run<'_> {
             None => request.command != Command::Touch,
         };
         let mut reply = Reply {
-            value: wants_value.then(|| self.value(&item)),
+            value: wants_value.then(|| self.entry.copy_value(&item)),
             flags: item.flags,
             cas: item.cas,
             size: Some(item.len as u32),
@@ -194,7 +176,7 @@ impl Run<'_> {
             return Reply::new(Status::NotStored);
         }
         (item.flags, item.expires, item.base64_key) = (old.flags, old.expires, false);
-        let value = self.value(old);
+        let value = self.entry.copy_value(old);
         match request.command {
             Command::Append => self.entry.put(&item, &[&value, &request.value]),
             _ => self.entry.put(&item, &[&request.value, &value]),
@@ -234,7 +216,7 @@ impl Run<'_> {
             Some(old) if old.len > 0 && request.cas != 0 && request.cas != old.cas => {
                 return Reply::new(Status::Exists);
             }
-            Some(old) => match (number_in(&self.value(&old)), request.command) {
+            Some(old) => match (number_in(&self.entry.copy_value(&old)), request.command) {
                 (None, _) => return Reply::error(NOT_A_NUMBER),
                 (Some(number), Command::Incr) => number.wrapping_add(request.delta),
                 (Some(number), _) => number.saturating_sub(request.delta),

@@ -11,6 +11,13 @@ pub struct Miss;
 /// Fails every command with a message of one line.
 pub struct Reject(pub String);
 
+impl Reject {
+    /// For a request that no branch takes.
+    pub fn no_route() -> Self {
+        Self("no route".into())
+    }
+}
+
 impl Route for Miss {
     fn describe(&self) -> String {
         "miss".into()

@@ -8,7 +8,6 @@
 //! - Keys without the separator, and other routes' records, pass unchanged.
 
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use futures_util::future::join;
 
 use super::digest::shorten;
 use super::near::{Copies, Near};
-use super::{Answer, Context, Explanation, Node, Route, Traits, unlabelled};
+use super::{Answer, Context, Explanation, Node, Route, Traits, overlap, unlabelled};
 use crate::buffer::Bytes;
 use crate::logging::printable;
 use crate::protocol::{BAD_FORMAT, Command, Key, MAX_KEY, Reply, Request, Status};
@@ -33,12 +32,6 @@ const GENERATION_LEN: usize = 12;
 /// The generations that this process has read lately.
 static KNOWN: LazyLock<Result<Arc<Store>, String>> =
     LazyLock::new(|| Store::new(Settings { memory: 8 << 20, ..Settings::default() }).map(Arc::new));
-static DROPS: AtomicU64 = AtomicU64::new(0);
-
-/// How many namespaces this process has dropped.
-pub(super) fn drops() -> u64 {
-    DROPS.load(SeqCst)
-}
 
 pub struct Namespace {
     child: Rc<Node>,
@@ -114,7 +107,7 @@ impl Namespace {
 
     async fn drop_all(&self, key: Key, context: &Context) -> Reply {
         let reply = self.generations.call(&Request::new(Command::Delete, key), context).await;
-        DROPS.fetch_add(1, SeqCst);
+        overlap::note_drop();
         reply
     }
 

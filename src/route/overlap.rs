@@ -52,6 +52,7 @@ static ACTIVE: LazyLock<[Shard; SHARDS]> = LazyLock::new(|| {
 });
 static FLUSHES_BEGUN: AtomicU64 = AtomicU64::new(0);
 static FLUSHES_ENDED: AtomicU64 = AtomicU64::new(0);
+static DROPS: AtomicU64 = AtomicU64::new(0);
 
 fn shard(id: u64) -> &'static Shard {
     &ACTIVE[(id >> 40) as usize % SHARDS]
@@ -176,6 +177,16 @@ impl Drop for Commit {
         update(self.id, |activity| activity.copies -= 1);
         shard(self.id).landed.notify_waiters();
     }
+}
+
+/// Counts the drop of a namespace, which changes keys that no write names.
+pub fn note_drop() {
+    DROPS.fetch_add(1, SeqCst);
+}
+
+/// How many namespaces this process has dropped.
+pub fn drops() -> u64 {
+    DROPS.load(SeqCst)
 }
 
 /// How many flushes have ended.

@@ -178,15 +178,15 @@ fn items(lines: &mut Lines, stores: &[Stats]) {
     for (id, places) in classes(stores) {
         let classes = Vec::from_iter(places.iter().map(|&(store, at)| &stores[store].classes[at]));
         for (name, value) in [
-            ("number", sum(&classes, |it| it.number)),
+            ("number", sum(&classes, |it| it.counters.number)),
             ("age", classes.iter().map(|it| it.age).max().unwrap_or(0)),
-            ("mem_requested", sum(&classes, |it| it.mem_requested)),
-            ("evicted", sum(&classes, |it| it.evicted)),
-            ("evicted_nonzero", sum(&classes, |it| it.evicted_nonzero)),
-            ("evicted_time", classes.iter().map(|it| it.evicted_time).max().unwrap_or(0)),
-            ("reclaimed", sum(&classes, |it| it.reclaimed)),
-            ("expired_unfetched", sum(&classes, |it| it.expired_unfetched)),
-            ("evicted_unfetched", sum(&classes, |it| it.evicted_unfetched)),
+            ("mem_requested", sum(&classes, |it| it.counters.mem_requested)),
+            ("evicted", sum(&classes, |it| it.counters.evicted)),
+            ("evicted_nonzero", sum(&classes, |it| it.counters.evicted_nonzero)),
+            ("evicted_time", classes.iter().map(|it| it.counters.evicted_time).max().unwrap_or(0)),
+            ("reclaimed", sum(&classes, |it| it.counters.reclaimed)),
+            ("expired_unfetched", sum(&classes, |it| it.counters.expired_unfetched)),
+            ("evicted_unfetched", sum(&classes, |it| it.counters.evicted_unfetched)),
         ] {
             lines.add(format_args!("items:{id}:{name}"), value);
         }

@@ -10,6 +10,7 @@ use super::arena::Chunk;
 use super::index::Hash;
 use super::layout::{Item, Tag};
 use super::shard::Shard;
+use crate::buffer::{Buf, Bytes};
 
 pub struct Entry<'a> {
     store: &'a Store,
@@ -35,6 +36,14 @@ impl<'a> Entry<'a> {
     /// The value where it lies, in pieces of up to a page; nothing if the item is absent.
     pub fn value(&self) -> impl Iterator<Item = &[u8]> {
         self.shard.value(self.chunk)
+    }
+
+    /// A copy of the value of `item`, which is this entry's.
+    #[inline]
+    pub fn copy_value(&self, item: &Item) -> Bytes {
+        let mut copy = Buf::with_capacity(item.len);
+        self.value().for_each(|part| copy.put(part));
+        copy.freeze()
     }
 
     /// Records a client's read.

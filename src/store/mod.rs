@@ -30,7 +30,7 @@ use layout::MAX_KEY_BYTES;
 use settings::Geometry;
 pub use settings::Settings;
 use shard::Shard;
-pub use stats::Stats;
+pub use stats::{ClassStats, Stats};
 
 /// What memcached adds to a key and value. Counting the same makes the same items too large.
 const MEMCACHED_OVERHEAD: usize = 59;

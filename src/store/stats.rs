@@ -35,29 +35,35 @@ pub struct ClassStats {
     pub total_chunks: u64,
     pub used_chunks: u64,
     pub free_chunks: u64,
-    pub number: u64,
-    pub mem_requested: u64,
-    pub evicted: u64,
-    pub evicted_nonzero: u64,
-    pub evicted_unfetched: u64,
-    /// Seconds that the last item evicted had been idle; the highest among the shards.
-    pub evicted_time: u64,
-    pub reclaimed: u64,
-    pub expired_unfetched: u64,
+    pub counters: ClassCounters,
     /// Seconds that the items next in line for eviction have been idle. Classes share that line.
     pub age: u64,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Debug)]
 pub struct ClassCounters {
     pub number: u64,
     pub mem_requested: u64,
     pub evicted: u64,
     pub evicted_nonzero: u64,
     pub evicted_unfetched: u64,
+    /// Seconds that the last item evicted had been idle; in a sum, the highest among the shards.
     pub evicted_time: u64,
     pub reclaimed: u64,
     pub expired_unfetched: u64,
+}
+
+impl ClassCounters {
+    pub fn add(&mut self, other: &Self) {
+        self.number += other.number;
+        self.mem_requested += other.mem_requested;
+        self.evicted += other.evicted;
+        self.evicted_nonzero += other.evicted_nonzero;
+        self.evicted_unfetched += other.evicted_unfetched;
+        self.evicted_time = self.evicted_time.max(other.evicted_time);
+        self.reclaimed += other.reclaimed;
+        self.expired_unfetched += other.expired_unfetched;
+    }
 }
 
 /// What one shard counts.
@@ -94,14 +100,7 @@ impl Stats {
             sum.chunks_per_page = class.per_page as u64;
             sum.total_pages += class.pages as u64;
             sum.free_chunks += class.free_chunks as u64;
-            sum.number += counters.number;
-            sum.mem_requested += counters.mem_requested;
-            sum.evicted += counters.evicted;
-            sum.evicted_nonzero += counters.evicted_nonzero;
-            sum.evicted_unfetched += counters.evicted_unfetched;
-            sum.evicted_time = sum.evicted_time.max(counters.evicted_time);
-            sum.reclaimed += counters.reclaimed;
-            sum.expired_unfetched += counters.expired_unfetched;
+            sum.counters.add(counters);
             if counters.number > 0 {
                 sum.age = sum.age.max(age);
             }
@@ -110,16 +109,18 @@ impl Stats {
 
     /// Derives the totals once every shard has been added.
     pub(super) fn finish(mut self) -> Self {
-        self.classes.retain(|class| class.total_pages + class.evicted + class.reclaimed > 0);
+        self.classes.retain(|class| {
+            class.total_pages + class.counters.evicted + class.counters.reclaimed > 0
+        });
         for class in &mut self.classes {
             class.total_chunks = class.total_pages * class.chunks_per_page;
             class.used_chunks = class.total_chunks - class.free_chunks;
-            self.curr_items += class.number;
-            self.bytes += class.mem_requested;
-            self.evictions += class.evicted;
-            self.reclaimed += class.reclaimed;
-            self.expired_unfetched += class.expired_unfetched;
-            self.evicted_unfetched += class.evicted_unfetched;
+            self.curr_items += class.counters.number;
+            self.bytes += class.counters.mem_requested;
+            self.evictions += class.counters.evicted;
+            self.reclaimed += class.counters.reclaimed;
+            self.expired_unfetched += class.counters.expired_unfetched;
+            self.evicted_unfetched += class.counters.evicted_unfetched;
         }
         self
     }

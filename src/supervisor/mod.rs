@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
+use tokio::net::TcpListener;
 use tokio::runtime::LocalRuntime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_local};
@@ -117,12 +118,7 @@ impl Supervisor {
         };
         let bound = supervisor.bind(&config)?;
         if let Some(address) = &config.admin {
-            let socket =
-                listener::bind(address, None, &supervisor.inherited, "--admin (or `--admin off`)")?
-                    .socket;
-            let socket = tokio::net::TcpListener::from_std(socket.into())
-                .map_err(|error| error.to_string())?;
-            spawn_local(admin::serve(socket, live.clone()));
+            supervisor.open_admin_port(address)?;
         }
         for address in supervisor.inherited.unused() {
             tracing::warn!(
@@ -135,18 +131,29 @@ impl Supervisor {
         spawn_local(maintain_stores(live.clone()));
         live.ready.store(true, Relaxed);
         let _ = sd_notify::notify(&[NotifyState::Ready]);
-        let listen =
-            Vec::from_iter(config.listeners.iter().map(|it| it.address.to_string())).join(" ");
-        let admin = config.admin.as_ref().map_or("off".into(), Address::to_string);
-        tracing::info!(
-            version = env!("CARGO_PKG_VERSION"),
-            listen,
-            admin,
-            threads = config.threads,
-            "ready"
-        );
+        log_ready(&config);
         Ok(supervisor)
     }
+
+    fn open_admin_port(&self, address: &Address) -> Result<(), String> {
+        let bound = listener::bind(address, None, &self.inherited, "--admin (or `--admin off`)")?;
+        let socket =
+            TcpListener::from_std(bound.socket.into()).map_err(|error| error.to_string())?;
+        spawn_local(admin::serve(socket, self.live.clone()));
+        Ok(())
+    }
+}
+
+fn log_ready(config: &Config) {
+    let listen = Vec::from_iter(config.listeners.iter().map(|it| it.address.to_string())).join(" ");
+    let admin = config.admin.as_ref().map_or("off".into(), Address::to_string);
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        listen,
+        admin,
+        threads = config.threads,
+        "ready"
+    );
 }
 
 /// Reclaims expired items, in steps short enough to keep accepting between them.

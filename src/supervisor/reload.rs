@@ -13,6 +13,7 @@ use super::{Supervisor, Task};
 use crate::clock::{Time, unix_seconds};
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Discovered, Generation};
+use crate::logging::limited;
 use crate::meter::{self, Event};
 use crate::net::Address;
 use crate::pool::keep;
@@ -37,12 +38,8 @@ impl Supervisor {
     pub(super) async fn look_for_changes(&mut self, changed: &mut Option<u64>) {
         if self.flags.config.is_some() {
             let watched = self.watched.clone();
-            let seen =
-                off_thread(
-                    move || Ok(Some(watched.on_disk()).filter(|it| *it != watched.loaded())),
-                )
-                .await;
-            let seen = seen.ok().flatten();
+            let look = move || Ok(Some(watched.on_disk()).filter(|it| *it != watched.loaded()));
+            let seen = off_thread(look).await.ok().flatten();
             if std::mem::replace(changed, seen) == seen && seen.is_some() {
                 return self.reload().await;
             }
@@ -52,7 +49,7 @@ impl Supervisor {
             && let Err(error) = self.replace(current.config.clone(), self.members.found()).await
         {
             Event::DiscoveryFailed.count();
-            crate::logging::limited!(error, error, "cannot apply a change of members");
+            limited!(error, error, "cannot apply a change of members");
         }
     }
 
@@ -69,13 +66,11 @@ impl Supervisor {
         } else {
             Event::Reload.count();
             reloads.loaded_at = unix_seconds();
-            reloads.needs_restart =
-                [self.first.needs_restart(&current.config), current.needs_restart.clone()].concat();
+            reloads.needs_restart = current.needs_restart(&self.first);
             current.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-            reloads
-                .needs_restart
-                .iter()
-                .for_each(|setting| tracing::warn!(setting, "this change needs a restart"));
+            for setting in &reloads.needs_restart {
+                tracing::warn!(setting, "this change needs a restart");
+            }
             tracing::info!(generation = current.number, "reloaded");
         }
         let _ = sd_notify::notify(&[NotifyState::Ready]);

@@ -115,8 +115,8 @@ impl<'a> Model<'a> {
         assert!(listed <= stats.curr_items);
         assert!(stats.total_malloced <= self.store.settings().memory as u64);
         for class in stats.classes {
-            assert!(class.number <= class.used_chunks);
-            assert!(class.mem_requested <= class.used_chunks * class.chunk_size);
+            assert!(class.counters.number <= class.used_chunks);
+            assert!(class.counters.mem_requested <= class.used_chunks * class.chunk_size);
         }
     }
 

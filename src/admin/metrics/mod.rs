@@ -1,16 +1,18 @@
 //! `/metrics`: every series, with its help. Labels come from the config, never from keys.
 
+mod exposition;
+mod process;
+mod store;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::exposition::Exposition;
-use super::process;
+use self::exposition::Exposition;
 use crate::buffer;
 use crate::generation::{Generation, Live};
-use crate::meter::{Event, Meter, Outcome, POOLS, ROUTES, Reading, SCRIPTED, Traffic};
+use crate::meter::{Counter, Event, Meter, Outcome, POOLS, ROUTES, Reading, SCRIPTED, Traffic};
 use crate::pool::{Health, Pool};
 use crate::protocol::Command;
-use crate::store::{Stats, Store};
 
 pub fn render(live: &Live) -> String {
     let (mut out, generation) = (Exposition::new(), live.current.load_full());
@@ -18,7 +20,7 @@ pub fn render(live: &Live) -> String {
     routes(&mut out);
     pools(&mut out, &generation);
     servers(&out, &generation);
-    generation.stores().for_each(|(pool, it)| store(&out, pool, it));
+    generation.stores().for_each(|(pool, it)| store::report(&out, pool, it));
     events(&out);
     config(&out, live, &generation);
     process::report(&mut out);
@@ -186,103 +188,11 @@ fn server(out: &Exposition, health: &Health, zone: &str) {
     }
 }
 
-fn store(out: &Exposition, pool: &str, store: &Store) {
-    let (stats, labels) = (store.stats(), [("pool", pool)]);
-    for (name, value, help) in [
-        ("shuntly_store_items", stats.curr_items, "Items held."),
-        ("shuntly_store_bytes", stats.bytes, "Headers, keys and values of the items held."),
-        (
-            "shuntly_store_limit_bytes",
-            store.settings().memory as u64,
-            "The store's memory setting.",
-        ),
-        ("shuntly_store_index_bytes", stats.hash_bytes, "Memory of the index."),
-        ("shuntly_store_allocated_bytes", stats.total_malloced, "Memory of all pages ever used."),
-    ] {
-        out.gauge(name, &labels, value, help);
-    }
-    for (name, total, help) in [
-        ("shuntly_store_writes_total", stats.total_items, "Items stored."),
-        ("shuntly_store_evictions_total", stats.evictions, "Live items removed to make room."),
-        (
-            "shuntly_store_unfetched_evictions_total",
-            stats.evicted_unfetched,
-            "Evicted items that were never read.",
-        ),
-        ("shuntly_store_expirations_total", stats.reclaimed, "Expired items removed."),
-        (
-            "shuntly_store_unfetched_expirations_total",
-            stats.expired_unfetched,
-            "Expired items that were never read.",
-        ),
-        ("shuntly_store_page_moves_total", stats.slabs_moved, "Pages that a size class gave up."),
-    ] {
-        out.counter(name, &labels, total, help);
-    }
-    classes(out, pool, &stats);
-}
-
-fn classes(out: &Exposition, pool: &str, stats: &Stats) {
-    for class in &stats.classes {
-        let id = class.id.to_string();
-        let labels = [("pool", pool), ("class", id.as_str())];
-        for (name, value, help) in [
-            ("shuntly_store_class_chunk_bytes", class.chunk_size, "Size of the class's chunks."),
-            ("shuntly_store_class_pages", class.total_pages, "Pages that the class holds."),
-            ("shuntly_store_class_used_chunks", class.used_chunks, "Chunks in use."),
-            ("shuntly_store_class_free_chunks", class.free_chunks, "Chunks not in use."),
-            ("shuntly_store_class_items", class.number, "Items held."),
-            (
-                "shuntly_store_class_bytes",
-                class.mem_requested,
-                "Headers, keys and values of the items held.",
-            ),
-            (
-                "shuntly_store_class_age_seconds",
-                class.age,
-                "Idle time of the items next in line for eviction.",
-            ),
-            (
-                "shuntly_store_class_evicted_age_seconds",
-                class.evicted_time,
-                "Idle time of the last item evicted.",
-            ),
-        ] {
-            out.gauge(name, &labels, value, help);
-        }
-        for (name, total, help) in [
-            (
-                "shuntly_store_class_evictions_total",
-                class.evicted,
-                "Live items removed to make room.",
-            ),
-            (
-                "shuntly_store_class_ttl_evictions_total",
-                class.evicted_nonzero,
-                "Evicted items that had a TTL.",
-            ),
-            (
-                "shuntly_store_class_unfetched_evictions_total",
-                class.evicted_unfetched,
-                "Evicted items that were never read.",
-            ),
-            ("shuntly_store_class_expirations_total", class.reclaimed, "Expired items removed."),
-            (
-                "shuntly_store_class_unfetched_expirations_total",
-                class.expired_unfetched,
-                "Expired items that were never read.",
-            ),
-        ] {
-            out.counter(name, &labels, total, help);
-        }
-    }
-}
-
 fn events(out: &Exposition) {
     for &(event, name, help) in Event::ALL {
         out.counter(name, &[], event.total(), help);
     }
-    for (name, total) in SCRIPTED.sum(|counter, sum: &mut u64| *sum += counter.get()) {
+    for (name, total) in SCRIPTED.sum(Counter::add_to) {
         out.counter(
             "shuntly_script_events_total",
             &[("name", name.as_str())],
