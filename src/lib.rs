@@ -1,7 +1,7 @@
 //! shuntly, a memcached proxy. The product is the program; this crate has no other interface.
 //!
 //! A request flows `server -> route -> pool -> (socket | store)`, and imports point that way.
-//! `docs/architecture.md` follows one through.
+//! `docs/architecture.md` follows one through, and `tests/operate/layers.rs` has the whole order.
 
 mod admin;
 mod buffer;

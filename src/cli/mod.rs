@@ -5,12 +5,12 @@ mod explain;
 mod import;
 mod test;
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{Config, Flags, Sources};
 use crate::generation::{Backing, Discovered, Generation};
@@ -48,7 +48,7 @@ enum Peer {
 }
 
 pub fn main() -> ExitCode {
-    let result = match Arguments::try_parse() {
+    let result = match parse() {
         Ok(Arguments { flags, action: None }) => supervisor::run(flags),
         Ok(Arguments { action: Some(action), .. }) => act(action),
         Err(error) => {
@@ -59,6 +59,15 @@ pub fn main() -> ExitCode {
     result
         .inspect_err(|error| eprintln!("shuntly: {error}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// An empty variable counts as unset, which is what a Compose file or a chart means by one.
+fn parse() -> Result<Arguments, clap::Error> {
+    let is_empty =
+        |flag: &Arg| flag.get_env().and_then(std::env::var_os).is_some_and(|it| it.is_empty());
+    let command =
+        Arguments::command().mut_args(|flag| if is_empty(&flag) { flag.env(None) } else { flag });
+    Arguments::from_arg_matches(&command.try_get_matches()?)
 }
 
 fn act(action: Action) -> Result<(), String> {
@@ -94,9 +103,10 @@ fn load(file: &Path) -> Result<Arc<Generation>, String> {
     Generation::build(read(file)?, None, &Discovered::new(), Backing::Real)
 }
 
-/// Unlike `print!`, does not panic when the reader has gone.
+/// Unlike `print!`, ends quietly when the reader has gone, as `head` does early.
 fn print(text: &str) -> Result<(), String> {
-    std::io::stdout()
-        .write_all(text.as_bytes())
-        .map_err(|error| format!("cannot write the output: {error}"))
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(1),
+        written => written.map_err(|error| format!("cannot write the output: {error}")),
+    }
 }

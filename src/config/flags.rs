@@ -21,11 +21,19 @@ pub struct Flags {
         env = "SHUNTLY_SERVER",
         value_name = "ADDR",
         value_delimiter = ',',
+        value_parser = list_item,
         conflicts_with = "config"
     )]
     pub server: Vec<Address>,
     /// host:port, unix:PATH or udp:host:port; repeatable [default: 127.0.0.1:11211]
-    #[arg(short, long, env = "SHUNTLY_LISTEN", value_name = "ADDR", value_delimiter = ',')]
+    #[arg(
+        short,
+        long,
+        env = "SHUNTLY_LISTEN",
+        value_name = "ADDR",
+        value_delimiter = ',',
+        value_parser = list_item
+    )]
     pub listen: Vec<Address>,
     /// Where to serve metrics and the status page [default: 127.0.0.1:9150]
     #[arg(long, env = "SHUNTLY_ADMIN", value_name = "ADDR|off")]
@@ -36,12 +44,17 @@ pub struct Flags {
     /// Memory of the embedded pool; a bare number is MiB [default: 64]
     #[arg(short, long, env = "SHUNTLY_MEMORY", value_name = "SIZE")]
     pub memory: Option<Size<MIB>>,
-    /// [default: text]
-    #[arg(long, env = "SHUNTLY_LOG_FORMAT")]
+    /// How log lines are written [default: text]
+    #[arg(long, env = "SHUNTLY_LOG_FORMAT", value_name = "FORMAT")]
     pub log_format: Option<Format>,
-    /// [default: info]
-    #[arg(long, env = "SHUNTLY_LOG_LEVEL")]
+    /// The least important lines to log [default: info]
+    #[arg(long, env = "SHUNTLY_LOG_LEVEL", value_name = "LEVEL")]
     pub log_level: Option<Level>,
+}
+
+/// People put a space after each comma.
+fn list_item(text: &str) -> Result<Address, String> {
+    text.trim().parse()
 }
 
 impl Flags {

@@ -100,6 +100,10 @@ impl Context {
         self.journey.replay.replace(Some((leaf, request, reply)));
     }
 
+    pub(super) fn is_replaying(&self) -> bool {
+        self.journey.replay.borrow().is_some()
+    }
+
     pub(super) fn replayed(&self, leaf: &Leaf, request: &Request) -> Option<Reply> {
         let mut replay = self.journey.replay.borrow_mut();
         let same = replay.take_if(|(asked, sent, _)| {

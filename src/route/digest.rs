@@ -38,7 +38,7 @@ impl Route for Digest {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        if request.key.fits() { self.0.plan(request, walk) } else { Plan::Call(this.clone()) }
+        if request.key.fits() { self.0.plan(request, walk) } else { Plan::call(this) }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

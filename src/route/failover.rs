@@ -85,7 +85,7 @@ impl Route for Failover {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         if self.invalidates_later && !request.is_read() {
-            return Plan::Call(this.clone());
+            return Plan::call(this);
         }
         self.children[0].plan(request, walk).first_of(this, self.on_miss, walk)
     }

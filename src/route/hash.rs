@@ -36,7 +36,7 @@ impl Route for Hash {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         match self.is_for_all(request) {
-            true => Plan::Call(this.clone()),
+            true => Plan::call(this),
             false => self.pick(request).plan(request, walk),
         }
     }

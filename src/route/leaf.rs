@@ -135,7 +135,7 @@ impl Route for Rc<Leaf> {
     fn plan(&self, this: &Rc<Node>, request: &Request, _: &mut Walk<'_>) -> Plan {
         match self.server.health.is_clear() && request.key.fits() {
             true => Plan::Send { leaf: self.clone(), fallback: this.clone(), on_miss: false },
-            false => Plan::Call(this.clone()),
+            false => Plan::call(this),
         }
     }
 

@@ -277,7 +277,7 @@ impl Route for Lease {
         match (contends(request), self.refresh) {
             (true, None) => self.child.plan(request, walk).under(this, true),
             (false, _) if !request.command.stores() => self.child.plan(request, walk),
-            _ => Plan::Call(this.clone()),
+            _ => Plan::call(this),
         }
     }
 

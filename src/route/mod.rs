@@ -18,6 +18,7 @@ pub mod limit;
 pub mod namespace;
 pub mod near;
 mod overlap;
+mod plan;
 pub mod pool;
 pub mod prefix;
 pub mod replicate;
@@ -35,9 +36,9 @@ pub use explain::{Explanation, Outline};
 use futures_util::future::LocalBoxFuture;
 pub use leaf::Leaf;
 pub use overlap::flushing;
+pub use plan::{Plan, Walk};
 
-use crate::clock::Time;
-use crate::meter::{Counter, Meter};
+use crate::meter::Counter;
 use crate::protocol::{Reply, Request};
 
 /// The most routes that one request may pass through, which ends a loop of functions.
@@ -54,7 +55,7 @@ pub trait Route {
 
     /// The plain path through this route, if it has one for the request. `this` is its node.
     fn plan(&self, this: &Rc<Node>, _request: &Request, _walk: &mut Walk<'_>) -> Plan {
-        Plan::Call(this.clone())
+        Plan::call(this)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a>;
@@ -105,60 +106,6 @@ pub struct Node {
     pub requests: Arc<Counter>,
 }
 
-pub enum Plan {
-    /// Send it to this server. If that does not settle it, call `fallback` with the reply.
-    Send {
-        leaf: Rc<Leaf>,
-        fallback: Rc<Node>,
-        on_miss: bool,
-    },
-    /// The reply is in the walk.
-    Answered,
-    Call(Rc<Node>),
-}
-
-/// What a plan is made for, and what it gathers on the way.
-pub struct Walk<'a> {
-    pub origin: &'a Rc<Origin>,
-    pub now: Time,
-    pub meter: Option<Rc<Arc<Meter>>>,
-    /// A near copy, kept here so that `Plan` stays small and a hit allocates nothing.
-    pub reply: Option<Reply>,
-    depth: usize,
-}
-
-impl<'a> Walk<'a> {
-    #[inline]
-    pub fn new(origin: &'a Rc<Origin>, now: Time) -> Self {
-        Self { origin, now, meter: None, reply: None, depth: 0 }
-    }
-}
-
-impl Plan {
-    /// Makes `guard` the route that is called if the plain path is closed or fails.
-    #[inline]
-    fn under(self, guard: &Rc<Node>, also_on_miss: bool) -> Self {
-        match self {
-            Self::Send { leaf, on_miss, .. } => {
-                Self::Send { leaf, fallback: guard.clone(), on_miss: on_miss || also_on_miss }
-            }
-            Self::Answered => Self::Answered,
-            Self::Call(_) => Self::Call(guard.clone()),
-        }
-    }
-
-    /// The same for a guard with other children, which get their turn if a function has failed.
-    #[inline]
-    fn first_of(self, guard: &Rc<Node>, also_on_miss: bool, walk: &mut Walk<'_>) -> Self {
-        match self {
-            Self::Answered if walk.reply.take_if(|reply| reply.is_failed()).is_some() => {
-                Self::Call(guard.clone())
-            }
-            plan => plan.under(guard, also_on_miss),
-        }
-    }
-}
-
 impl Node {
     pub fn new(route: impl Route + 'static, requests: Arc<Counter>) -> Rc<Self> {
         let branches = route.branches();
@@ -169,24 +116,12 @@ impl Node {
         Rc::new(Self { route: Box::new(route), traits, requests })
     }
 
-    #[inline]
-    pub fn plan(self: &Rc<Self>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        walk.depth += 1;
-        if walk.depth > MAX_DEPTH {
-            return Plan::Call(self.clone());
-        }
-        let plan = self.route.plan(self, request, walk);
-        if !matches!(&plan, Plan::Call(node) if Rc::ptr_eq(node, self)) {
-            self.requests.add(1);
-        }
-        plan
-    }
-
     pub async fn call(&self, request: &Request, context: &Context) -> Reply {
         let Some(context) = context.descend() else {
             return Reply::refused("the request went through too many routes", true);
         };
-        self.requests.add(1);
+        // The plan has counted the way down to a reply that is being replayed.
+        self.requests.add(u64::from(!context.is_replaying()));
         self.route.call(request, &context).await
     }
 }

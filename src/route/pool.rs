@@ -118,7 +118,7 @@ impl Route for Placed {
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         let key = &request.key;
         match (&self.layout.placement, &self.replication) {
-            (None, _) => Plan::Call(this.clone()),
+            (None, _) => Plan::call(this),
             (Some(placement), None) => {
                 let index =
                     if self.leaves.len() > 1 { placement.first(key, key.hash()) } else { 0 };
@@ -142,6 +142,9 @@ impl Route for Placed {
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         explanation.reach(&self.name, None);
+        if !request.key.fits() {
+            explanation.remark("(refuses a key of this length)");
+        }
         let copies = self.copies(&request.key);
         let order = self.replication.as_ref().map(|rules| rules.order(&copies, request));
         order.unwrap_or(copies).iter().for_each(|copy| copy.route.explain(request, explanation));

@@ -55,7 +55,7 @@ impl Rules {
     ) -> Plan {
         match copies.min_by_key(|copy| !self.prefers(copy, request)).filter(|_| request.is_read()) {
             Some(copy) => copy.plan(request, walk).first_of(this, self.repair, walk),
-            None => Plan::Call(this.clone()),
+            None => Plan::call(this),
         }
     }
 

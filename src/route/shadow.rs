@@ -54,7 +54,7 @@ impl Route for Shadow {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        if self.mirrors(request) { Plan::Call(this.clone()) } else { self.main.plan(request, walk) }
+        if self.mirrors(request) { Plan::call(this) } else { self.main.plan(request, walk) }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

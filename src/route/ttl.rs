@@ -47,7 +47,7 @@ impl Route for Ttl {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         match self.capped(request) {
-            Some(_) => Plan::Call(this.clone()),
+            Some(_) => Plan::call(this),
             None => self.child.plan(request, walk),
         }
     }

@@ -112,7 +112,7 @@ impl Route for Warm {
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         match request.is_read() {
             true => self.new.plan(request, walk).under(this, true),
-            false => Plan::Call(this.clone()),
+            false => Plan::call(this),
         }
     }
 

@@ -25,7 +25,7 @@ impl ClientLimits<'_> {
             && match routes.root.plan(request, &mut Walk::new(self.origin, Time::now())) {
                 Plan::Send { .. } => false,
                 Plan::Answered => true,
-                Plan::Call(node) => node.traits.scripted || lifts(&node.traits),
+                Plan::Call(it) => it.route.traits.scripted || lifts(&it.route.traits),
             }
     }
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::support::{Client, Memcached, Proxy, SHUNTLY, Signal, wait_until};
-use crate::{EMBEDDED, hammer, json, two_pools};
+use crate::{EMBEDDED, hammer, json, two_pools, two_pools_config};
 
 /// What the admin port answers before it closes, which it may do before it has read everything.
 fn exchange(proxy: &Proxy, request: &str) -> String {
@@ -145,4 +145,25 @@ fn explain_runs_a_function_within_its_budget() {
     assert_eq!(json(&proxy, "/explain?key=k")["pool"], "main");
     // No request failed, so no alert should fire.
     assert_eq!(proxy.metric("shuntly_lua_errors_total"), 0.0);
+}
+
+#[test]
+fn each_route_counts_a_request_once_through_an_outage() {
+    let mut server = Memcached::start();
+    let routes = r#"local capped = route.ttl { pools.main, max = "1h" }
+        return route.prefix({ k = route.failover { capped, pools.near } }, route.miss())"#;
+    let proxy = Proxy::start(&two_pools_config(&[&server]), routes);
+    let counts = || {
+        let root = &json(&proxy, "/status")["routes"];
+        let failover = &root["children"][0];
+        let (capped, spare) = (&failover["children"][0], &failover["children"][1]);
+        [root, failover, capped, &capped["children"][0], spare].map(|it| it["requests"].clone())
+    };
+    let mut client = proxy.client();
+    client.get("k");
+    assert_eq!(counts(), [1, 1, 1, 1, 0]);
+    server.process.kill();
+    // The first fails on the plain path, and the others find the server down.
+    (0..5).for_each(|_| assert_eq!(client.get("k"), None));
+    assert_eq!(counts(), [6, 6, 6, 6, 5]);
 }

@@ -139,6 +139,27 @@ fn a_flag_beats_its_variable_which_beats_the_file() {
     assert!(proxy.path("s").exists());
 }
 
+#[test]
+fn an_empty_variable_is_unset_and_a_list_may_have_spaces() {
+    let ports = [free_port(), free_port()];
+    let mut command = shuntly("/", &["--admin", "off"]);
+    command.envs(["CONFIG", "SERVER", "THREADS", "MEMORY"].map(|it| (format!("SHUNTLY_{it}"), "")));
+    command.env("SHUNTLY_LISTEN", ports.map(|port| format!("127.0.0.1:{port}")).join(", "));
+    let _proxy = Process::spawn(command.env("SHUNTLY_LOG_LEVEL", "error"));
+    wait_until("it listens on both", || ports.into_iter().all(listens));
+    assert_eq!(Client::connect(ports[1]).set("k", "v"), "STORED");
+}
+
+#[test]
+fn explain_warns_of_an_overlong_key_and_ends_quietly_with_its_reader() {
+    let folder = folder(&[("s.toml", POOL)]);
+    let explain = |len| succeed(&mut shuntly(&folder, &["explain", "s.toml", &"k".repeat(len)]));
+    assert!(explain(251).contains("refuses") && !explain(250).contains("refuses"));
+    let mut piped = std::process::Command::new("sh");
+    piped.args(["-c", "seq 100000 | $0 explain s.toml | head -1", SHUNTLY]);
+    assert_eq!(succeed(piped.current_dir(&folder)), "1\n");
+}
+
 fn diff(old: &[(&str, &str)], new: &[(&str, &str)]) -> String {
     let [old, new] = [old, new].map(folder);
     succeed(shuntly(&old, &["diff", "s.toml"]).arg(new.path().join("s.toml")))
@@ -165,6 +186,14 @@ fn diff_lists_changes_and_hides_passwords() {
     assert!(!output.contains("secret"));
     let same = files(&*old, "return pools.main");
     assert_eq!(diff(&same, &same), "no changes\npool main: 0.0% of keys move\n");
+}
+
+#[test]
+fn diff_sees_a_resized_store_and_a_script_of_any_name() {
+    let toml = |size| format!("routes = \"routes\"\npools.a.embedded.memory = {size}");
+    let old = [("s.toml", &*toml(8)), ("routes", "return pools.a")];
+    let output = diff(&old, &[("s.toml", &toml(16)), ("routes", "return route.miss()")]);
+    assert_says(&output, &["pools.a.embedded needs a restart", "Lua routes differ"]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod support;
 mod commands;
 mod deploy;
 mod discovery;
+mod layers;
 mod load;
 mod manual;
 mod reload;

@@ -59,35 +59,38 @@ fn a_thousand_clients_behind_four_proxies_recompute_once() {
 
 #[test]
 fn with_refresh_only_the_refresher_misses_over_ten_expiries() {
-    const TTL: u32 = 3;
+    const TTL: u32 = 3600;
     let server = Memcached::start();
-    let route = r#"route.lease { pools.main, wait = "60s", hold = "120s", refresh = "2s" }"#;
+    let route = r#"route.lease { pools.main, wait = "60s", hold = "120s", refresh = "10m" }"#;
     let proxies = [(); 2].map(|()| proxy(&server, route));
-    assert!(WIRES[0].to(&proxies[0]).store(Mode::Set, "k", b"v", 0, TTL));
-    let end = Instant::now() + Duration::from_secs((10 * TTL).into());
-    let (refreshing, refreshes) = (&AtomicUsize::new(0), &AtomicUsize::new(0));
-    scope(|scope| {
-        for index in 0..12 {
-            let mut talker = WIRES[index % 3].to(&proxies[index % 2]);
-            scope.spawn(move || {
-                while Instant::now() < end {
-                    if talker.get("k").is_none() {
-                        assert_eq!(refreshing.fetch_add(1, SeqCst), 0, "two clients missed");
-                        sleep(Duration::from_millis(100));
-                        refreshing.fetch_sub(1, SeqCst);
-                        assert!(talker.store(Mode::Set, "k", b"v", 0, TTL));
-                        refreshes.fetch_add(1, SeqCst);
-                    }
-                    sleep(Duration::from_millis(20));
-                }
-            });
-        }
-    });
-    // The item falls due at most once per tick of the server's clock.
-    assert!((10..=10 * TTL as usize + 2).contains(&refreshes.load(SeqCst)), "{refreshes:?}");
-    for proxy in &proxies {
-        assert_eq!(proxy.metric("shuntly_lease_waits_total"), 0.0, "the key lapsed");
+    let mut talkers = Vec::from_iter((0..12).map(|n| WIRES[n % 3].to(&proxies[n % 2])));
+    assert!(talkers[0].store(Mode::Set, "k", b"0", 0, TTL));
+    for round in 1..=10 {
+        // Ages the item behind the proxies, so that no clock has to be waited for.
+        assert_eq!(server.client().ask("touch k 600"), "TOUCHED");
+        let (hits, misses) = (&AtomicUsize::new(0), &AtomicUsize::new(0));
+        let fresh = &round.to_string().into_bytes();
+        scope(|scope| {
+            for talker in &mut talkers {
+                scope.spawn(move || {
+                    wait_until("the item is refreshed", || {
+                        let Some(value) = talker.get("k") else {
+                            assert_eq!(misses.fetch_add(1, SeqCst), 0, "two clients missed");
+                            let served = hits.load(SeqCst) + 30;
+                            wait_until("others are served", || hits.load(SeqCst) >= served);
+                            return talker.store(Mode::Set, "k", fresh, 0, TTL);
+                        };
+                        hits.fetch_add(1, SeqCst);
+                        value == *fresh
+                    });
+                });
+            }
+        });
+        assert_eq!(misses.load(SeqCst), 1);
     }
+    let total = |name| proxies.iter().map(|proxy| proxy.metric(name)).sum::<f64>();
+    assert_eq!(total("shuntly_lease_grants_total"), 10.0);
+    assert_eq!(total("shuntly_lease_waits_total"), 0.0);
 }
 
 #[test]

@@ -184,7 +184,7 @@ impl Route for Near {
         }
         walk.reply =
             Self::serves(request).then(|| self.hit(request, walk.origin, walk.now)).flatten();
-        if walk.reply.is_some() { Plan::Answered } else { Plan::Call(this.clone()) }
+        if walk.reply.is_some() { Plan::Answered } else { Plan::call(this) }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

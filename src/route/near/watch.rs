@@ -40,7 +40,7 @@ impl Route for Watch {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        if request.is_read() { self.child.plan(request, walk) } else { Plan::Call(this.clone()) }
+        if request.is_read() { self.child.plan(request, walk) } else { Plan::call(this) }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

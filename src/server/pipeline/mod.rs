@@ -210,8 +210,8 @@ impl Pipeline {
         slot.meter = walk.meter;
         let target = match plan {
             Plan::Send { leaf, fallback, on_miss } => Target { leaf, fallback, on_miss },
-            Plan::Call(route) => {
-                self.hold(index, route, None);
+            Plan::Call(called) => {
+                self.hold(index, called.commit(), None);
                 self.resume_at(index, turn);
                 return true;
             }
