@@ -97,7 +97,7 @@ fn a_full_server_queue_slows_clients_and_loses_nothing() {
     let proxy = crate::support::Proxy::start(&format!("threads = 1\n{pool}"), "");
     let mut clients = Vec::from_iter((0..4).map(|_| proxy.client()));
     assert_eq!(clients[0].set("n", "0"), "STORED");
-    crate::freeze(&server);
+    server.process.freeze();
     clients.iter_mut().for_each(|client| client.send("incr n 1 noreply\r\n".repeat(500)));
     assert!(proxy.client().ask("version").starts_with("VERSION 1.6."));
     server.process.signal(Signal::CONT);

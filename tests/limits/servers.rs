@@ -65,7 +65,7 @@ fn a_stalled_server_times_out_spares_the_other_and_recovers() {
     let on =
         |server: &Memcached| keys.iter().find(|key| server.client().get(key).is_some()).unwrap();
     let (stalled, sound) = (on(&servers[0]), on(&servers[1]));
-    crate::freeze(&servers[0]);
+    servers[0].process.freeze();
     client.send(format!("get {sound}\r\nget {stalled}\r\nget {stalled} {sound}\r\n"));
     assert_eq!(other.get(sound).as_ref(), Some(sound));
     assert_eq!(client.values().unwrap().len(), 1);

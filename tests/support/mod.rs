@@ -1,12 +1,13 @@
 //! Real programs on loopback, for the integration tests. Each ends when its handle is dropped.
 //!
 //! `MEMCACHED` names the memcached to test against; the default is the one on the path.
+//! `SHUNTLY` names the binary that a [`Proxy`] runs; the default is the one just built.
 
 // Each test binary uses its own part of this.
 #![allow(dead_code)]
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -56,6 +57,23 @@ impl Process {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.0), signal).unwrap();
     }
 
+    /// Stops it until `Signal::CONT`, and waits for every one of its threads to stop.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        let has_stopped = |stat: &String| stat.contains(") T ");
+        wait_until("it has stopped", || self.of_threads("stat").iter().all(has_stopped));
+    }
+
+    /// One file of `/proc/PID/task/*`, for each thread.
+    pub fn of_threads(&self, file: &str) -> Vec<String> {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.0.id())).unwrap();
+        threads.filter_map(|it| std::fs::read_to_string(it.ok()?.path().join(file)).ok()).collect()
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.0.id())).unwrap().count()
+    }
+
     pub fn kill(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -77,6 +95,7 @@ impl Drop for Process {
 
 pub struct Memcached {
     pub process: Process,
+    pub host: Ipv4Addr,
     pub port: u16,
 }
 
@@ -86,19 +105,39 @@ impl Memcached {
     }
 
     pub fn on(port: u16, flags: &[&str]) -> Self {
+        Self::at(Ipv4Addr::LOCALHOST, port, flags)
+    }
+
+    /// On a loopback address of this process's own, so that no other test takes the port while
+    /// the server is away.
+    pub fn apart() -> Self {
+        Self::at(Ipv4Addr::from_bits(0x7f80_0000 | std::process::id()), free_port(), &[])
+    }
+
+    /// Kills it if it runs, and starts an empty one in its place.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        *self = Self::at(self.host, self.port, &[]);
+    }
+
+    fn at(host: Ipv4Addr, port: u16, flags: &[&str]) -> Self {
         let mut command = Command::new(std::env::var("MEMCACHED").unwrap_or("memcached".into()));
-        command.args(["-u", "nobody", "-l", "127.0.0.1", "-t", "1", "-p", &port.to_string()]);
+        command.args(["-u", "nobody", "-l", &host.to_string(), "-t", "1", "-p", &port.to_string()]);
+        if host != Ipv4Addr::LOCALHOST {
+            // After a stall it prints a line for each connection that gave up on it.
+            command.stderr(Stdio::null());
+        }
         let process = Process::spawn(command.args(flags));
-        wait_until("memcached listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-        Self { process, port }
+        wait_until("memcached listens", || TcpStream::connect((host, port)).is_ok());
+        Self { process, host, port }
     }
 
     pub fn address(&self) -> String {
-        format!("127.0.0.1:{}", self.port)
+        format!("{}:{}", self.host, self.port)
     }
 
     pub fn client(&self) -> Client {
-        Client::connect(self.port)
+        Client::over(TcpStream::connect((self.host, self.port)).unwrap())
     }
 }
 
@@ -144,7 +183,7 @@ impl Proxy {
 
     fn run(folder: TempDir, port: u16, flags: &[&str]) -> Self {
         let admin = free_port();
-        let mut command = Command::new(SHUNTLY);
+        let mut command = Command::new(std::env::var("SHUNTLY").unwrap_or(SHUNTLY.into()));
         command.args(flags).args(["--admin", &format!("127.0.0.1:{admin}")]);
         command.current_dir(&folder).env("PORT", port.to_string());
         let log = std::fs::File::create(folder.path().join("log")).unwrap();
@@ -213,7 +252,10 @@ pub struct Client(pub BufReader<TcpStream>);
 
 impl Client {
     pub fn connect(port: u16) -> Self {
-        let stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        Self::over(TcpStream::connect(("127.0.0.1", port)).unwrap())
+    }
+
+    pub fn over(stream: TcpStream) -> Self {
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         Self(BufReader::new(stream))
