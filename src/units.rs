@@ -54,6 +54,13 @@ pub fn no_such<'a>(kind: &str, wrong: &str, known: impl IntoIterator<Item = &'a 
     format!("there is no {kind} {wrong:?}; {}", suggest(wrong, known))
 }
 
+/// Points out a space or quote that came from a web page and looks like a plain one.
+pub fn lookalike(line: &str) -> Option<String> {
+    let is_odd = |it: &char| !it.is_ascii() && (it.is_whitespace() || "“”‘’\u{200b}".contains(*it));
+    let odd = u32::from(line.chars().find(is_odd)?);
+    Some(format!("; the line holds U+{odd:04X}, so retype its spaces and quotes"))
+}
+
 /// serde lists every name that it knows; the nearest one is more use.
 pub fn with_suggestion(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);

@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue, Deserializer};
 
 use super::file::File;
 use crate::logging::printable;
-use crate::units::with_suggestion;
+use crate::units::{lookalike, with_suggestion};
 
 #[derive(Default)]
 pub struct Document {
@@ -104,13 +104,6 @@ impl Document {
             .filter_map(|(key, (_, leaf))| Some((key.as_str(), leaf.as_deref()?)))
             .collect()
     }
-}
-
-/// Points out a space or quote that came from a web page and looks like TOML's own.
-fn lookalike(line: &str) -> Option<String> {
-    let is_odd = |it: &char| !it.is_ascii() && (it.is_whitespace() || "“”‘’\u{200b}".contains(*it));
-    let odd = u32::from(line.chars().find(is_odd)?);
-    Some(format!("; the line holds U+{odd:04X}, so retype its spaces and quotes"))
 }
 
 /// serde's message, in the file's terms and not Rust's.

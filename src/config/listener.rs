@@ -50,7 +50,11 @@ impl Listener {
                 .map_err(|cause| reader.error("tls", cause))
         });
         let listener = Self {
-            name: listen.name.unwrap_or_else(|| address.to_string()).into(),
+            name: listen
+                .name
+                .filter(|it| !it.is_empty())
+                .unwrap_or_else(|| address.to_string())
+                .into(),
             address,
             pool: listen.pool.map(Arc::from),
             flush_all: listen.flush_all.unwrap_or(true),

@@ -63,6 +63,8 @@ fn a_wrong_script_exits_1_with_file_line_and_cause() {
     for (lua, cause) in [
         ("\nreturn pools.mian", "`main`"),
         ("\nreturn )", "near ')'"),
+        ("\nreturn\u{a0}pools.main", "U+00A0"),
+        ("\nreturn route.reject(\u{201c}no\u{201d})", "U+201C"),
         ("\nlocal a = 1", "`return`"),
     ] {
         assert_refused(&format!("routes = \"r.lua\"\n{POOL}"), lua, &["r.lua:2: ", cause]);
@@ -148,6 +150,13 @@ fn an_empty_variable_is_unset_and_a_list_may_have_spaces() {
     let _proxy = Process::spawn(command.env("SHUNTLY_LOG_LEVEL", "error"));
     wait_until("it listens on both", || ports.into_iter().all(listens));
     assert_eq!(Client::connect(ports[1]).set("k", "v"), "STORED");
+}
+
+#[test]
+fn a_listener_with_an_empty_name_goes_by_its_address() {
+    let toml = format!("listen = [{{ address = \"unix:a\", name = \"\" }}]\n{POOL}");
+    let folder = folder(&[("s.toml", &toml)]);
+    succeed(&mut shuntly(&folder, &["explain", "s.toml", "--listener", "unix:a", "k"]));
 }
 
 #[test]

@@ -7,6 +7,8 @@ use std::fmt;
 
 use mlua::Error;
 
+use crate::units::lookalike;
+
 /// The prelude's chunk name, as messages show it.
 pub(super) const PRELUDE: &str = "[sandbox]";
 const TRACEBACK: &str = "stack traceback:";
@@ -36,6 +38,20 @@ pub fn describe(error: &Error) -> String {
         short.push_str("...");
     }
     short
+}
+
+/// Lua reports a pasted space or quote as a bare byte, such as `<\194>`.
+pub(super) fn with_lookalike(mut error: Error, source: &[u8]) -> Error {
+    if let Error::SyntaxError { message, .. } = &mut error
+        && message.contains("'<\\")
+    {
+        let number =
+            split_place(message).and_then(|(place, _)| place.rsplit(':').next()?.parse().ok());
+        let source = String::from_utf8_lossy(source);
+        let line = (1_usize..).zip(source.lines()).find(|(at, _)| Some(*at) == number);
+        message.extend(line.and_then(|(_, line)| lookalike(line)));
+    }
+    error
 }
 
 pub(super) fn place_of(error: &Error) -> Option<String> {

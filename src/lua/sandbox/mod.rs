@@ -106,6 +106,7 @@ fn execute(lua: &Lua, environment: &Table, file: &str, source: &[u8]) -> Result<
         .set_mode(ChunkMode::Text)
         .set_environment(environment.clone())
         .call(())
+        .map_err(|error| describe::with_lookalike(error, source))
 }
 
 fn require(
