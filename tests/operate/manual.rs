@@ -1,9 +1,11 @@
-//! The manual is true of the binary: its examples load, and it names every setting.
+//! The manual is true of the binary: its examples run, its links lead somewhere, and each name
+//! has one place.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::rig::*;
+use crate::support::{Proxy, SHUNTLY};
 
 const REMOTE_POOLS: [&str; 7] = ["main", "east", "west", "gutter", "old", "new", "copy"];
 
@@ -21,6 +23,25 @@ fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
         blocks.push((number, body.map(|line| format!("{line}\n")).collect()));
     }
     blocks
+}
+
+/// The lines outside fenced blocks.
+fn prose(page: &str) -> impl Iterator<Item = &str> {
+    page.split("```").step_by(2).flat_map(str::lines)
+}
+
+/// What stands between backticks.
+fn code(text: &str) -> Vec<&str> {
+    prose(text).flat_map(|line| line.split('`').skip(1).step_by(2)).collect()
+}
+
+/// The names in the first column of each table whose first heading is one of these.
+fn defined<'a>(page: &'a str, headings: &[&str]) -> Vec<&'a str> {
+    let tables = page
+        .split("\n\n")
+        .map(|part| part.lines().filter_map(|row| row.strip_prefix("| ")?.split(" |").next()));
+    let tables = tables.filter_map(|mut cells| headings.contains(&cells.next()?).then_some(cells));
+    tables.flatten().flat_map(code).collect()
 }
 
 /// The config that the manual's scripts are written for.
@@ -64,6 +85,11 @@ fn supply_files(table: &mut toml::Table, keys: &Path) {
 fn check(toml: &str, lua: &str) -> Result<(), String> {
     let folder = folder(&[("shuntly.toml", toml), ("routes.lua", lua)]);
     let mut command = shuntly(&folder, &["check", "shuntly.toml"]);
+    if lua.starts_with("test(") {
+        put(&folder.path().join("cases.lua"), lua);
+        put(&folder.path().join("routes.lua"), &read(repository("scripts/gutter.lua")));
+        command = shuntly(&folder, &["test", "shuntly.toml", "cases.lua"]);
+    }
     let variables = toml.split("${").skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
     command.envs(variables.filter(|name| !name.contains(":-")).map(|name| (name, "example")));
     match finish(&mut command) {
@@ -103,18 +129,21 @@ fn every_toml_and_lua_block_loads() {
     assert!(failures.is_empty(), "{failures}");
 }
 
-#[test]
-fn every_key_flag_and_variable_is_in_the_reference() {
+/// The names that an error offers in place of one that is like none of them.
+fn offered(error: &str) -> Vec<String> {
+    let known = error.split_once("expected one of: ").unwrap_or_else(|| panic!("{error}")).1;
+    known.trim().split(", ").map(String::from).collect()
+}
+
+fn keys_flags_and_variables() -> Vec<String> {
     let mut names = Vec::new();
-    // Each table lists the keys that it takes when it meets one that is like none of them.
     let tables =
         ["limits", "log", "shutdown", "[listen]", "pools.a", "pools.a.embedded", "pools.a.tls"];
     let inline = ["", "listen = [{ tls.", "pools.a.servers = [{ "].map(String::from);
     for start in tables.map(|table| format!("[{table}]\n")).into_iter().chain(inline) {
         let end = if start.contains('{') { " }]" } else { "" };
         let error = check(&format!("{start}qqq = 1{end}"), "").unwrap_err();
-        let known = error.split_once("expected one of: ").unwrap_or_else(|| panic!("{error}")).1;
-        names.extend(known.trim().split(", ").map(String::from));
+        names.extend(offered(&error));
     }
     for command in ["", "check", "explain", "diff", "test", "import"] {
         let help = succeed(shuntly("/", &["help"]).args(command.split_terminator(' ')));
@@ -125,8 +154,13 @@ fn every_key_flag_and_variable_is_in_the_reference() {
         names.push(format!("shuntly {command}").trim().into());
     }
     assert!(names.len() > 90, "{names:?}");
-    let page = read(repository("docs/configuration.md"));
-    let code = Vec::from_iter(page.lines().flat_map(|line| line.split('`').skip(1).step_by(2)));
+    names
+}
+
+#[test]
+fn every_key_flag_and_variable_is_in_the_reference() {
+    let (mut names, page) = (keys_flags_and_variables(), read(repository("docs/configuration.md")));
+    let code = code(&page);
     let is_named = |name: &String| {
         code.iter().any(|it| {
             it.trim_matches(['[', ']']) == name || format!(" {it} ").contains(&format!(" {name} "))
@@ -134,4 +168,150 @@ fn every_key_flag_and_variable_is_in_the_reference() {
     };
     names.retain(|name| !is_named(name));
     assert!(names.is_empty(), "docs/configuration.md lacks {names:?}");
+}
+
+#[test]
+fn no_setting_flag_or_metric_is_defined_on_two_pages() {
+    let mut homes = std::collections::HashMap::new();
+    for path in pages() {
+        let page = read(&path);
+        for name in defined(&page, &["Key", "Setting", "Option", "Flag", "Metric", "Path"]) {
+            let home = homes.entry(name.to_owned()).or_insert(path.clone());
+            assert_eq!(*home, path, "`{name}`");
+        }
+    }
+    assert!(homes.len() > 120, "{homes:?}");
+}
+
+#[test]
+fn every_route_and_option_is_in_the_manual() {
+    let error = |lua: &str| check(&config_for_scripts(), lua).unwrap_err();
+    let [routing, protection, lua] =
+        ["routing", "protection", "lua"].map(|page| read(repository(&format!("docs/{page}.md"))));
+    let routes = offered(&error("return route.qqq"));
+    assert!(routes.len() > 20);
+    for route in routes {
+        // Its row of a table, or its section.
+        let in_routing = routing.lines().find(|line| {
+            ["| ", "### "].iter().any(|start| line.starts_with(&format!("{start}`route.{route}")))
+        });
+        let in_protection =
+            protection.split("\n## ").find(|it| it.starts_with(&format!("{route}\n")));
+        let in_lua = lua.lines().find(|line| line.starts_with(&format!("| `route.{route}(")));
+        let places = Vec::from_iter([in_routing, in_protection, in_lua].into_iter().flatten());
+        let [place] = places[..] else { panic!("route.{route} is in {places:?}") };
+        let refusal = error(&format!("route.{route} {{ qqq = 1 }}"));
+        for option in
+            refusal.contains("expected one of").then(|| offered(&refusal)).into_iter().flatten()
+        {
+            let is_named =
+                place.contains(&format!("`{option}`")) || place.contains(&format!(" {option} = "));
+            assert!(is_named, "route.{route} lacks `{option}`");
+        }
+    }
+}
+
+#[test]
+fn the_paths_listed_are_those_that_the_admin_port_offers() {
+    let (proxy, page) = (Proxy::with_flags(&[]), read(repository("docs/monitoring.md")));
+    let mut listed =
+        Vec::from_iter(defined(&page, &["Path"]).into_iter().filter_map(|it| it.split('?').next()));
+    listed.iter().for_each(|path| assert_eq!(proxy.http(&format!("{path}?key=k")).0, 200));
+    let hint = proxy.http("/qqq").1;
+    let mut offered = Vec::from_iter(hint.split([' ', ',', '\n']).filter(|it| it.starts_with('/')));
+    [&mut listed, &mut offered].into_iter().for_each(|paths| paths.sort_unstable());
+    assert_eq!(listed, offered);
+}
+
+/// The anchors that GitHub makes of a page's headings.
+fn anchors(page: &str) -> Vec<String> {
+    let headings = prose(page).filter_map(|line| line.strip_prefix('#')?.split_once(' '));
+    let is_kept = |it: char| it.is_alphanumeric() || " -_".contains(it);
+    headings
+        .map(|(_, text)| text.to_lowercase().replace(|it| !is_kept(it), "").replace(' ', "-"))
+        .collect()
+}
+
+#[test]
+fn every_link_leads_somewhere_and_the_readme_to_every_page() {
+    for path in pages() {
+        let page = read(&path);
+        let links = prose(&page).flat_map(|line| line.split("](").skip(1));
+        for link in links.filter_map(|rest| rest.split(')').next()).filter(|it| !it.contains("://"))
+        {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
+            let leads = target.exists()
+                && (anchor.is_empty() || anchors(&read(target)).contains(&anchor.into()));
+            assert!(leads, "{}: {link}", path.display());
+        }
+    }
+    let readme = read(repository("README.md"));
+    for page in files("docs", "md") {
+        assert_says(&readme, &[&format!("](docs/{})", page.file_name().unwrap().display())]);
+    }
+}
+
+#[test]
+fn every_file_test_and_metric_that_is_mentioned_exists() {
+    let metrics = read(repository("docs/monitoring.md"));
+    let folders = ["benches/", "config/", "deploy/", "fuzz/", "scripts/", "src/", "tests/"];
+    for path in pages() {
+        let page = read(&path);
+        let words = Vec::from_iter(
+            page.split(|it: char| it.is_whitespace() || "`(){}[],:\"'".contains(it)),
+        );
+        for (before, word) in words.iter().zip(&words[1..]) {
+            let word = word.trim_end_matches('.');
+            let exists = if *before == "--test" {
+                repository(&format!("tests/{word}")).is_dir()
+                    || repository(&format!("tests/{word}.rs")).exists()
+            } else if word.starts_with("shuntly_") {
+                code(&metrics).contains(&word)
+            } else {
+                !folders.iter().any(|it| word.starts_with(it)) || repository(word).exists()
+            };
+            assert!(exists, "{}: {word}", path.display());
+        }
+    }
+}
+
+/// Runs a line as a reader would, at the repository's root with the binary installed.
+fn shell(line: &str) -> String {
+    let installed = Path::new(SHUNTLY).parent().unwrap().display();
+    let mut bash = Command::new("bash");
+    bash.env("PATH", format!("{installed}:{}", std::env::var("PATH").unwrap()));
+    succeed(bash.args(["-c", line]).current_dir(repository("")))
+}
+
+#[test]
+fn every_transcript_is_what_its_command_prints() {
+    let blocks = pages().into_iter().flat_map(|path| blocks(&read(path), "text"));
+    let transcripts = Vec::from_iter(blocks.filter(|(_, text)| text.starts_with("$ ")));
+    assert!(transcripts.len() >= 2);
+    for (_, transcript) in transcripts {
+        let (line, output) = transcript[2..].split_once('\n').unwrap();
+        assert_eq!(shell(line), output);
+    }
+}
+
+#[test]
+fn the_readmes_commands_run() {
+    let commands =
+        String::from_iter(blocks(&read(repository("README.md")), "sh").into_iter().map(|it| it.1));
+    let (mut serving, mut printed) = (Vec::new(), String::new());
+    for line in commands.lines().map(|line| line.split('#').next().unwrap()) {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            // `tests/operate/install` does this, slowly.
+            ["cargo", "install", ..] => {}
+            ["shuntly", "--config", file] => {
+                serving.push(Proxy::with_flags(&["--config", repository(file).to_str().unwrap()]));
+            }
+            ["shuntly", ref flags @ ..] if flags.first().is_none_or(|it| it.starts_with('-')) => {
+                serving.push(Proxy::with_flags(flags));
+            }
+            _ => printed += &shell(&line.replace(":11211", &format!(":{}", serving[0].port))),
+        }
+    }
+    assert_says(&printed, &["STORED\r\nVALUE k 0 2\r\nhi\r\nEND\r\n", "prefix \"session:\""]);
 }
