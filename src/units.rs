@@ -32,9 +32,9 @@ pub fn size(text: &str, bare: usize) -> Result<usize, String> {
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text.trim()).ok().filter(|duration| *duration <= LONGEST).ok_or_else(|| {
-        format!("{text:?} is not a duration; write it with a unit, like \"250ms\", \"5s\" or \"10m\"")
-    })
+    let hint = r#"write it with a unit, like "250ms", "5s" or "10m""#;
+    let duration = humantime::parse_duration(text.trim()).ok().filter(|it| *it <= LONGEST);
+    duration.ok_or_else(|| format!("{text:?} is not a duration; {hint}"))
 }
 
 /// The end of a message about a misspelt name: the nearest one, or else all of them.

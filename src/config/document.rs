@@ -147,12 +147,14 @@ fn expand(text: &str, lookup: impl Fn(&str) -> Option<String>) -> Result<String,
         let (inside, after) = after
             .split_once('}')
             .ok_or("`${` has no closing `}`; write `$${` for the text itself")?;
-        expanded += &match inside.split_once(":-") {
-            Some((name, default)) => lookup(name).filter(|value| !value.is_empty()).unwrap_or(default.into()),
-            None => lookup(inside).ok_or_else(|| {
-                format!("the variable {inside:?} is not set; set it, or give a default as in `${{NAME:-value}}`")
-            })?,
+        let value = match inside.split_once(":-") {
+            Some((name, default)) => {
+                lookup(name).filter(|it| !it.is_empty()).or(Some(default.into()))
+            }
+            None => lookup(inside),
         };
+        let fix = "set it, or give a default as in `${NAME:-value}`";
+        expanded += &value.ok_or_else(|| format!("the variable {inside:?} is not set; {fix}"))?;
         rest = after;
     }
     Ok(expanded + rest)

@@ -43,7 +43,7 @@ pub enum ReadErrors {
     Miss,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub max_connections: usize,
@@ -71,7 +71,7 @@ impl Default for Limits {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
     pub format: Format,
@@ -79,7 +79,7 @@ pub struct Log {
     pub slow: Option<Text<Span>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Shutdown {
     pub delay: Text<Span>,
@@ -120,7 +120,7 @@ pub struct ListenTls {
     pub client_ca: Option<PathBuf>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Pool {
     pub servers: Option<Vec<ServerEntry>>,
@@ -190,7 +190,7 @@ impl Default for Pool {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Embedded {
     pub memory: Option<Text<Size<MIB>>>,
@@ -199,7 +199,7 @@ pub struct Embedded {
     pub min_chunk: Option<Text<Size<1>>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct PoolTls {
     pub ca: Option<PathBuf>,
@@ -208,7 +208,7 @@ pub struct PoolTls {
     pub name: Option<String>,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
 pub struct Server {
     pub address: Text<Address>,
@@ -224,6 +224,7 @@ impl From<Address> for Server {
 }
 
 /// An address alone, or a table. An untagged enum would lose the place of an error.
+#[derive(PartialEq)]
 pub struct ServerEntry(pub Server);
 
 impl<'de> Deserialize<'de> for ServerEntry {
@@ -245,5 +246,36 @@ impl<'de> Deserialize<'de> for ServerEntry {
             }
         }
         deserializer.deserialize_any(Either).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The table under this heading of the manual, with each default that it gives spelt out.
+    fn documented<T: de::DeserializeOwned>(heading: &str, count: usize) -> T {
+        let manual = include_str!("../../docs/configuration.md");
+        let section = manual.split("\n### ").find(|it| it.starts_with(heading)).unwrap();
+        let setting = |row: &str| {
+            let (key, rest) = row.strip_prefix("| `")?.split_once('`')?;
+            let default = rest.split(" | ").nth(1)?.trim_matches('`');
+            match default.split_once(' ') {
+                Some((number, "MiB")) => Some(format!("{key} = \"{number}MiB\"")),
+                None if default != "None" => Some(format!("{key} = {default}")),
+                _ => None,
+            }
+        };
+        let settings = Vec::from_iter(section.lines().filter_map(setting));
+        assert_eq!(settings.len(), count, "{settings:?}");
+        toml::from_str(&settings.join("\n")).unwrap()
+    }
+
+    #[test]
+    fn the_manual_gives_the_real_defaults() {
+        assert!(documented::<Pool>("`[pools.NAME]`", 14) == Pool::default());
+        assert!(documented::<Limits>("`[limits]`", 7) == Limits::default());
+        assert!(documented::<Log>("`[log]`", 2) == Log::default());
+        assert!(documented::<Shutdown>("`[shutdown]`", 2) == Shutdown::default());
     }
 }

@@ -100,7 +100,9 @@ fn only_embedded(file: &mut File) -> Result<&mut Embedded, &'static str> {
 fn listen_on(addresses: &[Address], mut configured: Vec<Listen>) -> Result<Vec<Listen>, String> {
     if configured.len() != addresses.len() {
         if configured.iter().any(Listen::is_guarded) {
-            return Err("--listen would drop a listener's `allow`, `users` or `tls`; give it once per [[listen]], in order".into());
+            return Err("--listen would drop a listener's `allow`, `users` or `tls`; \
+                        give it once per [[listen]], in order"
+                .into());
         }
         configured = addresses.iter().map(|_| Listen::default()).collect();
     }

@@ -1,6 +1,7 @@
 //! A `[[listen]]` table, checked: where clients connect and who may.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use ipnet::IpNet;
@@ -34,17 +35,10 @@ impl Listener {
             address.ok_or_else(|| reader.error("address", "a listener needs an address"))?.0;
         check_guards(&listen, &address, reader)?;
         let is_guarded = listen.is_guarded();
-        let mode = listen.mode.map(|mode| {
-            let bits = u32::from_str_radix(mode.trim_start_matches("0o"), 8)
-                .ok()
-                .filter(|bits| *bits <= 0o777);
-            bits.ok_or_else(|| reader.error("mode", "write the mode in octal, like \"0660\""))
-        });
-        let users = listen.users.map(|path| {
-            let in_file = |cause| format!("{}: {cause}", path.display());
-            let users = reader.read(&path).and_then(|file| Users::parse(&file).map_err(in_file));
-            users.map_err(|cause| reader.error("users", cause))
-        });
+        let mode = listen.mode.map(|text| mode(&text).map_err(|cause| reader.error("mode", cause)));
+        let users = listen
+            .users
+            .map(|path| users(&path, reader).map_err(|cause| reader.error("users", cause)));
         let tls = listen.tls.map(|it| {
             tls::acceptor(&it.cert, &it.key, it.client_ca.as_deref(), &mut |path| reader.read(path))
                 .map_err(|cause| reader.error("tls", cause))
@@ -99,6 +93,15 @@ fn check_guards(listen: &Listen, address: &Address, reader: &Reader<'_>) -> Resu
         _ => return Ok(()),
     };
     Err(reader.error(key, cause))
+}
+
+fn mode(text: &str) -> Result<u32, &'static str> {
+    let bits = u32::from_str_radix(text.trim_start_matches("0o"), 8);
+    bits.ok().filter(|bits| *bits <= 0o777).ok_or("write the mode in octal, like \"0660\"")
+}
+
+fn users(path: &Path, reader: &Reader<'_>) -> Result<Users, String> {
+    Users::parse(&reader.read(path)?).map_err(|cause| format!("{}: {cause}", path.display()))
 }
 
 fn is_local(address: &Address) -> bool {

@@ -58,27 +58,19 @@ impl Config {
             Reader { document: &document, sources, folder, table: String::new(), warnings: vec![] };
         check_top_level(&file, &reader)?;
         let listeners = check_listeners(&mut file, &mut reader)?;
-        let mut pools = Vec::new();
-        for (name, pool) in file.pools {
-            reader.table = format!("pools.{name}");
-            pools.push(Pool::check(name, pool, &mut reader)?);
-        }
+        let pools = check_pools(&mut file, &mut reader)?;
         let largest_item =
             pools.iter().filter_map(|pool| Some(pool.store.as_ref()?.max_item)).max();
+        let max_value = largest_item.unwrap_or(0).max(MIB);
+        let cpus = || std::thread::available_parallelism().map_or(1, Into::into);
+        let admin = Some(Address::Tcp("127.0.0.1".into(), 9150));
         Ok(Self {
-            threads: file
-                .threads
-                .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, Into::into)),
-            admin: file
-                .admin
-                .map_or(Some(Address::Tcp("127.0.0.1".into(), 9150)), |admin| admin.0.0),
+            threads: file.threads.unwrap_or_else(cpus),
+            admin: file.admin.map_or(admin, |given| given.0.0),
             routes: file.routes.map(|path| folder.join(path)),
             zone: file.zone.filter(|zone| !zone.is_empty()),
             buffer_memory: file.buffer_memory.map(Text::bytes),
-            max_value: file
-                .limits
-                .max_value
-                .map_or(largest_item.unwrap_or(0).max(MIB), Text::bytes),
+            max_value: file.limits.max_value.map_or(max_value, Text::bytes),
             hot_keys: file.hot_keys.unwrap_or(true),
             nameservers: file.nameservers.into_iter().map(|address| address.0).collect(),
             limits: file.limits,
@@ -150,4 +142,12 @@ fn check_listeners(file: &mut File, reader: &mut Reader<'_>) -> Result<Vec<Arc<L
         listeners.push(listener.into());
     }
     Ok(listeners)
+}
+
+fn check_pools(file: &mut File, reader: &mut Reader<'_>) -> Result<Vec<Pool>, String> {
+    let check = |(name, pool)| {
+        reader.table = format!("pools.{name}");
+        Pool::check(name, pool, reader)
+    };
+    std::mem::take(&mut file.pools).into_iter().map(check).collect()
 }

@@ -10,7 +10,7 @@ use crate::net::Address;
 use crate::units;
 
 /// A value parsed from a string, or from a bare number's digits.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Text<T>(pub T);
 
 impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
@@ -24,7 +24,7 @@ impl<'de, T: FromStr<Err: fmt::Display>> Deserialize<'de> for Text<T> {
 }
 
 /// Bytes; a bare number counts in `BARE`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Size<const BARE: usize>(pub usize);
 
 impl<const BARE: usize> FromStr for Size<BARE> {
@@ -41,7 +41,7 @@ impl<const BARE: usize> Text<Size<BARE>> {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Span(Duration);
 
 impl FromStr for Span {

@@ -212,6 +212,30 @@ fn every_route_and_option_is_in_the_manual() {
 }
 
 #[test]
+fn spelling_out_a_routes_defaults_changes_nothing() {
+    let explain = |route: &str, options: &str| {
+        let cache = if route == "near" { "cache = pools.near," } else { "" };
+        let lua = format!("return route.{route} {{ pools.main, {cache} {options} }}");
+        let folder = folder(&[("s.toml", &config_for_scripts()), ("routes.lua", &lua)]);
+        succeed(&mut shuntly(&folder, &["explain", "s.toml", "k"]))
+    };
+    let page = read(repository("docs/protection.md"));
+    for route in ["lease", "near", "namespace", "chunk"] {
+        let section = page.split("\n## ").find(|it| it.starts_with(route)).unwrap();
+        let table = section.split("\n\n").find(|it| it.starts_with("| Option")).unwrap();
+        let options =
+            table.lines().filter_map(|row| match row.split('`').collect::<Vec<_>>()[..] {
+                [_, name, " | ", "false", ..] => Some(format!("{name} = false,")),
+                [_, name, " | ", default, ..] => Some(format!("{name} = {default:?},")),
+                _ => None,
+            });
+        let options = String::from_iter(options);
+        assert!(!options.is_empty());
+        assert_eq!(explain(route, &options), explain(route, ""), "{options}");
+    }
+}
+
+#[test]
 fn the_paths_listed_are_those_that_the_admin_port_offers() {
     let (proxy, page) = (Proxy::with_flags(&[]), read(repository("docs/monitoring.md")));
     let mut listed =

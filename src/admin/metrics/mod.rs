@@ -156,6 +156,20 @@ fn server(out: &Exposition, health: &Health, zone: &str) {
         health.owed() as u64,
         "Keys in the missed-write log.",
     );
+    server_counters(out, health);
+    for (direction, bytes) in [("received", &counts.bytes_received), ("sent", &counts.bytes_sent)] {
+        let labels = [server, ("zone", zone), ("direction", direction)];
+        out.counter(
+            "shuntly_server_bytes_total",
+            &labels,
+            bytes.load(Relaxed),
+            "Bytes exchanged with the server.",
+        );
+    }
+}
+
+fn server_counters(out: &Exposition, health: &Health) {
+    let (server, counts) = (("server", health.address.as_str()), &health.counts);
     for (name, count, help) in [
         ("shuntly_server_requests_total", &counts.requests, "Requests sent to the server."),
         (
@@ -176,15 +190,6 @@ fn server(out: &Exposition, health: &Health, zone: &str) {
         ),
     ] {
         out.counter(name, &[server], count.load(Relaxed), help);
-    }
-    for (direction, bytes) in [("received", &counts.bytes_received), ("sent", &counts.bytes_sent)] {
-        let labels = [server, ("zone", zone), ("direction", direction)];
-        out.counter(
-            "shuntly_server_bytes_total",
-            &labels,
-            bytes.load(Relaxed),
-            "Bytes exchanged with the server.",
-        );
     }
 }
 

@@ -124,7 +124,6 @@ function notices({ error, needs_restart, warnings }) {
  * @returns {Element}
  */
 function routes({ routes: root, config }, rates) {
-  if (!root) return make("p.quiet", "There is no route script: each listener goes straight to its pool.");
   // A reload may give a route's id to another.
   const rateOf = (/** @type {Route} */ route) => rates.of(`route ${config.generation} ${route.id}`, route.requests);
   const seen = new Set();

@@ -12,7 +12,7 @@
  * @property {number} connections
  * @property {number} buffer_bytes
  * @property {number} buffer_limit_bytes
- * @property {Route | null} routes
+ * @property {Route} routes
  * @property {Pool[]} pools
  * @property {{ key: string, requests_per_second: number }[] | null} hot_keys
  * @property {Point[]} history
