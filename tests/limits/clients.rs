@@ -3,10 +3,10 @@
 use std::net::Shutdown;
 use std::time::Duration;
 
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
-use crate::in_front_of;
-use crate::support::{Memcached, Signal, wait_until};
+use crate::support::{Client, Memcached, Signal, wait_until};
+use crate::{in_front_of, wait_until_it_rests};
 
 #[test]
 fn dripped_bytes_are_served_and_delay_nobody() {
@@ -94,7 +94,7 @@ fn a_full_server_queue_slows_clients_and_loses_nothing() {
         "[pools.main]\nservers = ['{}']\ntimeout = '20s'\nmax_requests = 8",
         server.address()
     );
-    let proxy = crate::support::Proxy::start(&format!("threads = 1\n{pool}"), "");
+    let proxy = crate::start(&pool, "");
     let mut clients = Vec::from_iter((0..4).map(|_| proxy.client()));
     assert_eq!(clients[0].set("n", "0"), "STORED");
     server.process.freeze();
@@ -103,4 +103,57 @@ fn a_full_server_queue_slows_clients_and_loses_nothing() {
     server.process.signal(Signal::CONT);
     clients.iter_mut().for_each(|client| client.expect("", ""));
     assert_eq!(clients[0].get("n").unwrap(), "2000");
+}
+
+#[test]
+fn with_no_descriptor_left_it_waits_without_spinning_and_recovers() {
+    let server = Memcached::start();
+    let proxy = in_front_of(&server, "");
+    let limit = |current| {
+        let limit = Rlimit { current: Some(current), ..getrlimit(Resource::Nofile) };
+        prlimit(Some(Pid::from_child(&proxy.process.0)), Resource::Nofile, limit).unwrap();
+    };
+    let mut early = proxy.client();
+    early.expect("", "");
+    limit(3);
+    let (mut late, mut scraper) = (proxy.client(), Client::connect(proxy.admin));
+    late.send("set k 0 0 1\r\n1\r\n");
+    scraper.send("GET /metrics HTTP/1.0\r\n\r\n");
+    wait_until("accept fails", || proxy.log().contains("cannot accept"));
+    assert_eq!(early.ask("get k"), "SERVER_ERROR server is down");
+    wait_until_it_rests(&proxy);
+    limit(1000);
+    assert_eq!(late.line(), "STORED");
+    assert_eq!(early.get("k").unwrap(), "1");
+    assert_eq!(scraper.line(), "HTTP/1.0 200 OK");
+    assert_eq!(proxy.metric("shuntly_server_errors_total"), 0.0);
+    wait_until("its files can be read again", || proxy.metric("shuntly_config_ok") == 1.0);
+}
+
+#[test]
+fn clients_that_wait_in_any_state_cost_no_processor_time() {
+    let server = Memcached::start();
+    let proxy =
+        crate::start(&crate::pool(&server.address(), "timeout = '60s'\nmax_requests = 64"), "");
+    assert_eq!(proxy.client().set("k", "1"), "STORED");
+    server.process.freeze();
+    let half_a_value = format!("set k 0 0 90000\r\n{}", "x".repeat(45_000));
+    let (until_paused, then_half_closed) = ("get k\r\n".repeat(1000), "get k\r\n");
+    let mut clients =
+        ["", "get", &half_a_value, "get k\r\nversion\r\n", &until_paused, then_half_closed].map(
+            |bytes| {
+                let mut client = proxy.client();
+                client.send(bytes);
+                client
+            },
+        );
+    clients[5].0.get_ref().shutdown(Shutdown::Write).unwrap();
+    let mut reset = proxy.client();
+    reset.send(&until_paused);
+    socket2::SockRef::from(reset.0.get_ref()).set_linger(Some(Duration::ZERO)).unwrap();
+    proxy.client().expect("", "");
+    drop(reset);
+    wait_until_it_rests(&proxy);
+    server.process.signal(Signal::CONT);
+    clients[3..].iter_mut().for_each(|client| assert_eq!(client.values().unwrap().len(), 1));
 }

@@ -1,33 +1,22 @@
-//! Servers that stall, lie, or answer for the wrong key.
+//! Servers that stall, drip, flood, lie, or answer for the wrong key.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::io::{self, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use crate::support::{Memcached, Proxy, Signal, addresses, wait_until};
+use crate::{fake, pool, start};
 
-/// A server that gives `lie` for the key `bad` and is otherwise an honest, empty cache.
-fn liar(lie: &'static [u8]) -> Proxy {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = listener.local_addr().unwrap();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten().take(16) {
-            std::thread::spawn(move || {
-                for line in
-                    BufReader::new(stream.try_clone().unwrap()).lines().map_while(Result::ok)
-                {
-                    let reply = match line.split(' ').collect::<Vec<_>>()[..] {
-                        ["version"] => &b"VERSION 1.6.45\r\n"[..],
-                        [_, "bad", ..] => lie,
-                        ["get", ..] => b"END\r\n",
-                        ["set", ..] => b"STORED\r\n",
-                        _ => b"",
-                    };
-                    let _ = stream.write_all(reply);
-                }
-            });
-        }
+/// A server that runs `lie` for the key `bad` and is otherwise an honest, empty cache.
+fn liar(lie: impl Fn(&mut TcpStream) -> io::Result<()> + Send + Sync + 'static) -> Proxy {
+    let address = fake(move |line, stream| match Vec::from_iter(line.split(' '))[..] {
+        [_, "bad", ..] => lie(stream),
+        ["get", ..] => stream.write_all(b"END\r\n"),
+        ["set", ..] => stream.write_all(b"STORED\r\n"),
+        _ => Ok(()),
     });
-    Proxy::start(&format!("threads = 1\n[pools.main]\nservers = ['{address}']\ntimeout = '2s'"), "")
+    start(&format!("buffer_memory = '16MiB'\n{}", pool(&address, "timeout = '2s'")), "")
 }
 
 #[test]
@@ -44,7 +33,7 @@ fn a_lie_is_an_error_and_never_a_wrong_reply() {
         ("incr bad 1", b"DELETED\r\n"),
     ];
     for (command, lie) in lies {
-        let proxy = liar(lie);
+        let proxy = liar(move |stream| stream.write_all(lie));
         let (mut client, before) = (proxy.client(), proxy.process.kib("VmHWM"));
         let reply = client.ask(command);
         assert!(reply.starts_with("SERVER_ERROR "), "{reply} for {}", lie.escape_ascii());
@@ -58,7 +47,7 @@ fn a_stalled_server_times_out_spares_the_other_and_recovers() {
     let servers = [Memcached::start(), Memcached::start()];
     let pool =
         format!("servers = {}\ntimeout = '2s'\nprobe_interval = '50ms'", addresses(&servers));
-    let proxy = Proxy::start(&format!("threads = 1\n[pools.main]\n{pool}"), "");
+    let proxy = start(&format!("[pools.main]\n{pool}"), "");
     let (mut client, mut other) = (proxy.client(), proxy.client());
     let keys = Vec::from_iter((0..40).map(|number| format!("k{number}")));
     keys.iter().for_each(|key| assert_eq!(client.set(key, key), "STORED"));
@@ -87,4 +76,107 @@ fn a_restarted_server_is_reconnected_without_an_error() {
     server.process.kill();
     let _server = Memcached::on(server.port, &[]);
     assert_eq!(client.get("k"), None);
+}
+
+/// The client gets this one line in place of the value, and then honest replies again.
+#[track_caller]
+fn assert_refused(proxy: &Proxy, cause: &str) {
+    let (mut client, before) = (proxy.client(), proxy.process.kib("VmHWM"));
+    assert_eq!(client.ask("get bad"), format!("SERVER_ERROR {cause}"));
+    assert_eq!(client.get("good"), None);
+    assert!(proxy.process.kib("VmHWM") < before + 20 * 1024);
+    wait_until("its buffers are free", || proxy.metric("shuntly_buffer_bytes") < 1e5);
+}
+
+#[test]
+fn a_server_that_stalls_or_closes_mid_value_passes_none_of_it_on() {
+    let half = |stream: &mut TcpStream| {
+        stream.write_all(&[b"VALUE bad 0 900000\r\n", &[b'x'; 450_000][..]].concat())
+    };
+    assert_refused(&liar(half), "server timed out");
+    let closes = move |stream: &mut TcpStream| half(stream).and(stream.shutdown(Shutdown::Both));
+    assert_refused(&liar(closes), "server closed the connection");
+}
+
+fn drip(stream: &mut TcpStream, bytes: &[u8]) -> io::Result<()> {
+    bytes.chunks(1).try_for_each(|byte| {
+        sleep(Duration::from_millis(1));
+        stream.write_all(byte)
+    })
+}
+
+#[test]
+fn a_dripped_reply_is_served_unless_it_outlasts_the_timeout() {
+    let proxy = liar(|stream| drip(stream, b"VALUE bad 0 4\r\nslow\r\nEND\r\n"));
+    assert_eq!(proxy.client().get("bad").unwrap(), "slow");
+    let endless = [b"VALUE bad 0 60000\r\n", &[b'x'; 60_000][..]].concat();
+    assert_refused(&liar(move |stream| drip(stream, &endless)), "server timed out");
+}
+
+/// Sends `start`, and then `unit` over and over, until the proxy hangs up or 256 MiB have gone.
+fn flood(start: &'static str, unit: &str) -> Proxy {
+    let block = unit.repeat((1 << 16) / unit.len());
+    liar(move |stream| {
+        stream.write_all(start.as_bytes())?;
+        (0..4096).try_for_each(|_| stream.write_all(block.as_bytes()))
+    })
+}
+
+#[test]
+fn a_flood_in_place_of_a_reply_is_cut_off() {
+    for (start, unit) in [("", "x"), ("", "\r\n"), ("VALUE bad 0 100000000\r\n", "x")] {
+        assert_refused(&flood(start, unit), "server sent a malformed reply");
+    }
+}
+
+#[test]
+fn a_flood_after_a_reply_reaches_no_client() {
+    for unit in ["x", "END\r\n", "VALUE good 0 1\r\nx\r\nEND\r\n"] {
+        let proxy = flood("END\r\n", unit);
+        let (mut client, before) = (proxy.client(), proxy.process.kib("VmHWM"));
+        assert_eq!(client.get("bad"), None);
+        wait_until("the server is blamed", || proxy.metric("shuntly_server_errors_total") == 1.0);
+        client.expect("get good\r\n", "END\r\n");
+        assert!(proxy.process.kib("VmHWM") < before + 8 * 1024);
+    }
+}
+
+#[test]
+fn probes_back_off_to_eight_intervals_and_traffic_adds_none() {
+    const INTERVAL: Duration = Duration::from_millis(20);
+    // Without the ceiling, the last of these would come after five minutes.
+    const WAITS: [u32; 15] = [1, 2, 4, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8];
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let settings = format!("timeout = '20s'\nmax_failures = 1\nprobe_interval = '{INTERVAL:?}'");
+    let proxy = start(&pool(&listener.local_addr().unwrap().to_string(), &settings), "");
+    // Each wait begins with the close, which follows the time taken here.
+    let server = std::thread::spawn(move || {
+        Vec::from_iter(listener.incoming().take(WAITS.len() + 1).map(|_| Instant::now()))
+    });
+    let mut client = proxy.client();
+    wait_until("the probes have come", || {
+        assert_eq!(client.ask("get k"), "SERVER_ERROR server is down");
+        server.is_finished()
+    });
+    for (pair, intervals) in server.join().unwrap().windows(2).zip(WAITS) {
+        let wait = pair[1] - pair[0];
+        assert!(wait >= (INTERVAL * intervals).mul_f64(0.8), "{wait:?} for {intervals} intervals");
+    }
+}
+
+#[test]
+fn time_in_the_queue_of_a_server_that_answers_is_bounded_and_not_its_fault() {
+    const TIMEOUT: Duration = Duration::from_millis(1500);
+    let address = fake(|_, stream| {
+        sleep(TIMEOUT / 10);
+        stream.write_all(b"DELETED\r\n")
+    });
+    let proxy = start(&pool(&address, "timeout = '1500ms'\nmax_failures = 1"), "");
+    let (mut client, sent) = (proxy.client(), Instant::now());
+    client.send("delete k\r\n".repeat(64));
+    let refusal = std::iter::repeat_with(|| client.line()).take(64).find(|it| it != "DELETED");
+    assert_eq!(refusal.unwrap(), "SERVER_ERROR too many requests in flight to the server");
+    assert!(sent.elapsed() >= 4 * TIMEOUT);
+    assert_eq!(proxy.metric("shuntly_server_errors_total"), 0.0);
+    assert_eq!(proxy.metric("shuntly_server_state_changes_total"), 0.0);
 }

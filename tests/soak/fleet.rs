@@ -43,7 +43,7 @@ pub const FAULTS: [Fault; 7] = {
 
 pub struct Fleet {
     pub proxy: Proxy,
-    servers: Vec<Memcached>,
+    pub servers: Vec<Memcached>,
     rng: Rng,
 }
 

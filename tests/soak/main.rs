@@ -7,6 +7,7 @@
 mod dialects;
 mod fleet;
 mod ledger;
+mod loss;
 #[allow(dead_code)]
 #[path = "../wire/packet.rs"]
 mod packet;
