@@ -33,7 +33,7 @@ def legend(colours: dict[str, str]) -> Iterator[str]:
     x = LEFT
     for program, colour in colours.items():
         yield bar(x, 32, BAR - 2, colour) + text(x + 18, 43, program)
-        x += 42 + 7 * len(program)
+        x += 36 + 8 * len(program)
 
 
 def draw(shares: Shares) -> str:

@@ -6,6 +6,7 @@ and the memcached backends share CPU 1. Everything stays on 127.0.0.1.
 import argparse
 import contextlib
 import json
+import signal
 import statistics
 import subprocess
 import tempfile
@@ -114,6 +115,8 @@ def fleet(servers: int) -> Iterator[dict[int, int]]:
 @contextlib.contextmanager
 def prepared(args: argparse.Namespace) -> Iterator[Harness]:
     """Builds the load generator and makes a throwaway certificate, where memcached's `nobody` can read it."""
+    # Unwinding is what stops the servers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         scratch.chmod(0o755)

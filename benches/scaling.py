@@ -21,7 +21,7 @@ from processes import resident_mib
 from programs import Program, peers, shuntly, templates
 from workloads import FANIN, MULTIGET, PIPELINE, Workload
 
-SWEEP_COLUMNS = ["cpu_us", "key_cpu_us", "growth", "cpu_share", "p50_us", "p99_us", "peak_mib"]
+SWEEP_COLUMNS = ["cpu_us", "key_cpu_us", "growth", "cpu_share", "per_second", "peak_mib"]
 MEMORY_COLUMNS = ["rest_mib", "client_bytes"]
 PARTS = ["servers", "clients", "prefixes", "keys", "memory"]
 IDLE = Workload(clients=10_000, keys=1_000, connects_first=True)
@@ -51,9 +51,11 @@ def sweeps(commands: dict[str, str], everyone: list[Program]) -> Iterator[tuple[
     def routed(digits: int) -> list[Program]:
         return [shuntly(name, command, prefix_routes(digits)) for name, command in commands.items()]
 
-    for name, workload in (("fanin", FANIN), ("pipeline", PIPELINE)):
+    # With fewer keys, filling a hundred servers does not take most of the run.
+    fanin, pipeline = (replace(workload, keys=10_000) for workload in (FANIN, PIPELINE))
+    for name, workload in (("fanin", fanin), ("pipeline", pipeline)):
         yield "servers", f"servers, {name}", [Point(n, everyone, workload, servers=n) for n in (3, 10, 30, 100)]
-    yield "clients", "clients", [Point(n, everyone, replace(FANIN, clients=n)) for n in (100, 1_000, 10_000)]
+    yield "clients", "clients", [Point(n, everyone, replace(fanin, clients=n)) for n in (100, 1_000, 10_000)]
     yield "prefixes", "prefixes", [Point(10**digits, routed(digits), PIPELINE) for digits in (1, 2, 3, 4)]
     yield "keys", "keys", [Point(n, everyone, replace(MULTIGET, keys_per_get=n)) for n in (50, 500, 5_000)]
 
