@@ -18,9 +18,6 @@ PEERS = {
     "memcached": {"text", "meta", "binary", "tls"},
 }
 
-# From this many clients on, peers get the settings that their manuals give for many connections.
-CROWD = 1000
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -53,9 +50,11 @@ def memcached(port: int, threads: int = 1, connections: int = 4096) -> str:
 
 
 def memcached_server(setup: Setup) -> str:
-    command = memcached(setup.port, setup.threads, max(4096, setup.workload.clients + CROWD))
+    command = memcached(setup.port, setup.threads, max(4096, setup.workload.clients + 1000))
     if setup.workload.tls:
         command += f" -Z -o ssl_chain_cert={setup.scratch}/cert.pem,ssl_key={setup.scratch}/key.pem"
+        # Room for a whole value saves it a little, and its default is 16 KiB.
+        command += f",ssl_wbuf_size={max(16, setup.workload.value_bytes // 1024 + 1)}"
     return command
 
 
@@ -71,8 +70,8 @@ def twemproxy(setup: Setup) -> str:
     config = setup.write(
         "twem.yml",
         f"main:\n  listen: 127.0.0.1:{setup.port}\n  distribution: ketama\n  timeout: 3000\n  servers:\n{servers}")
-    small_buffers = " -m 512" if setup.workload.clients >= CROWD else ""
-    return f"nutcracker -c {config} -a 127.0.0.1 -s {free_port()}{small_buffers}"
+    command = f"nutcracker -c {config} -a 127.0.0.1 -s {free_port()}"
+    return f"{command} -m {setup.workload.twemproxy_mbuf}" if setup.workload.twemproxy_mbuf else command
 
 
 def peers(direct: bool = False) -> list[Program]:

@@ -24,7 +24,7 @@ from workloads import FANIN, MULTIGET, PIPELINE, Workload
 SWEEP_COLUMNS = ["cpu_us", "key_cpu_us", "growth", "cpu_share", "per_second", "peak_mib"]
 MEMORY_COLUMNS = ["rest_mib", "client_bytes"]
 PARTS = ["servers", "clients", "prefixes", "keys", "memory"]
-IDLE = Workload(clients=10_000, keys=1_000, connects_first=True)
+IDLE = Workload(clients=10_000, keys=1_000, connects_first=True, twemproxy_mbuf=512)
 # Long enough for a program to give back the buffers that it no longer needs.
 SETTLE_SECONDS = 4
 
@@ -35,6 +35,12 @@ class Point:
     programs: list[Program]
     workload: Workload
     servers: int = 3
+
+
+def tuned(workload: Workload) -> Workload:
+    """With small values twemproxy does best on small buffers, and on its smallest with thousands of keys in flight."""
+    crowded = max(workload.clients, workload.keys_per_get) >= 1000
+    return replace(workload, connects_first=True, twemproxy_mbuf=512 if crowded else 2048)
 
 
 def prefix_routes(digits: int) -> str:
@@ -64,8 +70,7 @@ def sweep(harness: Harness, title: str, points: list[Point]) -> dict[int, dict[s
     print_heading(title, SWEEP_COLUMNS)
     results = {}
     for point in points:
-        workload = replace(point.workload, connects_first=True)
-        results[point.size] = harness.compare(point.programs, workload, point.servers)
+        results[point.size] = harness.compare(point.programs, tuned(point.workload), point.servers)
         for name, figures in results[point.size].items():
             figures["growth"] = figures["key_cpu_us"] / results[points[0].size][name]["key_cpu_us"]
         print_rows(str(point.size), SWEEP_COLUMNS, results[point.size])

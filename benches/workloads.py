@@ -15,6 +15,8 @@ class Workload:
     tls: bool = False
     # Whether clients connect, and leave, outside the measured window.
     connects_first: bool = False
+    # The size of twemproxy's buffers, where its default does not suit the work.
+    twemproxy_mbuf: int | None = None
 
     def needs(self) -> set[str]:
         return {self.protocol, "tls"} if self.tls else {self.protocol}
