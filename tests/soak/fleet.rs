@@ -47,13 +47,14 @@ pub struct Fleet {
     rng: Rng,
 }
 
-/// A new `timeout` makes the proxy replace its connections. No key moves.
-fn config(servers: &[Memcached], rng: &mut Rng) -> String {
+/// A new `timeout` makes the proxy replace its connections, and a small `client_bytes` makes it
+/// drop large values and read them again. No key moves.
+fn config(servers: &[Memcached], client_bytes: &str, rng: &mut Rng) -> String {
     let hasty = format!("timeout = '{}ms'\nprobe_interval = '20ms'", rng.u32(2..4) * 50);
     let [plain, replicas, spare, steady] =
         [0..2, 0..3, 3..STEADY, STEADY..STEADY + 1].map(|range| addresses(&servers[range]));
     format!(
-        "threads = 2\nroutes = 'routes.lua'\nlimits = {{ lua_time = '20s' }}\n\
+        "threads = 2\nroutes = 'routes.lua'\nlimits = {{ lua_time = '20s', client_bytes = '{client_bytes}' }}\n\
          [[listen]]\naddress = '127.0.0.1:${{PORT}}'\n\
          [[listen]]\naddress = 'udp:127.0.0.1:${{PORT}}'\n\
          [pools.plain]\nservers = {plain}\n{hasty}\n\
@@ -69,7 +70,7 @@ fn config(servers: &[Memcached], rng: &mut Rng) -> String {
 impl Fleet {
     pub fn start(mut rng: Rng) -> Self {
         let servers = Vec::from_iter((0..=STEADY).map(|_| Memcached::apart()));
-        let toml = config(&servers, &mut rng);
+        let toml = config(&servers, "4MiB", &mut rng);
         let proxy = Proxy::with_files(&[("shuntly.toml", &toml), ("routes.lua", ROUTES)]);
         Self { proxy, servers, rng }
     }
@@ -113,8 +114,9 @@ impl Fleet {
 
     fn reload(&mut self) {
         let before = self.proxy.metric("shuntly_reloads_total");
+        let client_bytes = if self.rng.bool() { "4MiB" } else { "16KiB" };
         self.proxy.write("routes.lua", ROUTES);
-        self.proxy.write("shuntly.toml", &config(&self.servers, &mut self.rng));
+        self.proxy.write("shuntly.toml", &config(&self.servers, client_bytes, &mut self.rng));
         self.proxy.process.signal(Signal::HUP);
         self.await_metric("shuntly_reloads_total", |reloads| reloads > before);
         self.await_metric("shuntly_config_ok", |ok| ok == 1.0);

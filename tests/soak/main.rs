@@ -33,7 +33,7 @@ const LEAST_ROUNDS: usize = 4;
 const SLACK_KIB: usize = 4096;
 const SLACK_DESCRIPTORS: usize = 8;
 /// Each shows that a fault, or the route that answers it, came into play.
-const MUST_RISE: [&str; 9] = [
+const MUST_RISE: [&str; 10] = [
     "shuntly_reloads_total",
     "shuntly_reload_failures_total",
     "shuntly_server_errors_total",
@@ -43,6 +43,7 @@ const MUST_RISE: [&str; 9] = [
     "shuntly_replica_writes_total",
     "shuntly_replica_write_failures_total",
     "shuntly_near_hits_total",
+    "shuntly_refetches_total",
 ];
 
 struct Sample {
@@ -87,7 +88,9 @@ fn torment(fleet: &mut Fleet, mut rng: Rng, is_spoilt: impl Fn() -> bool) -> Vec
             samples.push(Sample { resident_kib, descriptors });
             if start.elapsed().as_secs() / 60 > minutes {
                 minutes += 1;
-                Sample::median(&samples[printed..]).print(&format!("minute {minutes}"));
+                let stores = fleet.proxy.metric("shuntly_store_allocated_bytes") / 1024.0;
+                let when = format!("minute {minutes}, with {stores:.0} KiB given to stores");
+                Sample::median(&samples[printed..]).print(&when);
                 printed = samples.len();
             }
         }
