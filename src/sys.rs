@@ -3,14 +3,14 @@
 
 #![allow(unsafe_code)]
 
-/// Asks the processor to load the byte's cache line, without waiting for it.
+/// Asks the processor to load the value's first cache line, without waiting for it.
 #[inline]
-pub fn prefetch(_byte: &u8) {
+pub fn prefetch<T>(_value: &T) {
     // SAFETY: a prefetch cannot fault, and SSE is part of every x86-64 processor.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_byte).cast());
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(_value).cast());
     }
 }
 

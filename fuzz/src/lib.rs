@@ -8,6 +8,9 @@ mod checks;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
+#[allow(dead_code)]
+#[path = "../../src/sys.rs"]
+mod sys;
 
 /// Parses `start` and then the input, whose first byte sets the size of each read.
 pub fn client(start: &[u8], input: &[u8]) {

@@ -30,6 +30,7 @@ impl Bytes {
         joined.freeze()
     }
 
+    #[inline]
     pub fn slice(&self, range: Range<usize>) -> Self {
         let len = self[range.clone()].len() as u32;
         Self { block: self.block.clone(), start: self.start + range.start as u32, len }
@@ -89,16 +90,33 @@ impl Buf {
         Self { data: std::mem::take(unshared(&mut home)), home: Some(home) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, data: &[u8]) {
-        if self.data.capacity() - self.data.len() < data.len() {
-            self.grow(data.len());
+        match data.len() <= self.data.capacity() - self.data.len() {
+            true => self.data.extend_from_slice(data),
+            false => self.grow_and_put(data),
         }
-        self.data.extend_from_slice(data);
     }
 
-    #[inline]
-    pub fn put_number(&mut self, number: impl itoa::Integer) {
+    #[inline(always)]
+    pub fn put_number(&mut self, number: impl itoa::Integer + TryInto<u32>) {
+        let mut rest = match number.try_into() {
+            Ok(digit @ ..10) => return self.put(&[b'0' + digit as u8]),
+            Ok(short @ ..100_000_000) => short,
+            _ => return self.put_long_number(number),
+        };
+        // Spelt in a register and stored whole, which spares a call to copy so few bytes.
+        let (mut digits, mut unused) = (0u64, 8);
+        while rest > 0 {
+            digits = digits << 8 | u64::from(b'0' + (rest % 10) as u8);
+            (rest, unused) = (rest / 10, unused - 1);
+        }
+        self.put(&digits.to_le_bytes());
+        self.data.truncate(self.data.len() - unused);
+    }
+
+    #[inline(never)]
+    fn put_long_number(&mut self, number: impl itoa::Integer) {
         self.put(itoa::Buffer::new().format(number).as_bytes());
     }
 
@@ -114,9 +132,12 @@ impl Buf {
     }
 
     #[inline(never)]
-    fn grow(&mut self, more: usize) {
-        let mut larger = Self::with_capacity((self.data.len() * 2 + more).max(8 << 10));
-        larger.data.extend_from_slice(&self.data);
+    fn grow_and_put(&mut self, data: &[u8]) {
+        let mut larger = Self::with_capacity((self.data.len() * 2 + data.len()).max(8 << 10));
+        if !self.data.is_empty() {
+            larger.data.extend_from_slice(&self.data);
+        }
+        larger.data.extend_from_slice(data);
         *self = larger;
     }
 
@@ -143,5 +164,21 @@ impl Drop for Buf {
         if let Some(block) = self.take_block() {
             release(block);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_of_every_length_are_spelt_in_full() {
+        let edges = (0..19).flat_map(|power| [-1, 0, 1].map(|step| 10i64.pow(power) + step));
+        let (mut buf, mut expected) = (Buf::default(), String::new());
+        for number in edges.flat_map(|number| [number, -number]) {
+            buf.put_number(number);
+            expected += &number.to_string();
+        }
+        assert_eq!(*buf, *expected.as_bytes());
     }
 }

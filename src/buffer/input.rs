@@ -99,8 +99,16 @@ impl Input {
 
     #[inline]
     fn room(&mut self, wanted: usize) -> &mut Vec<u8> {
-        if let Some(capacity) = self.next_capacity(wanted) {
-            self.move_to(capacity);
+        match self.block.as_mut().map(Rc::get_mut) {
+            None => self.block = Some(acquire(Self::READ_SIZE)),
+            // Parsed to its end, so it can be read into again while it is warm.
+            Some(Some(block))
+                if block.len() == self.start && block.capacity() == Self::READ_SIZE =>
+            {
+                block.clear();
+                self.start = 0;
+            }
+            Some(_) => self.next_capacity(wanted).into_iter().for_each(|it| self.move_to(it)),
         }
         unshared(self.block.as_mut().expect("a block was just provided"))
     }

@@ -58,6 +58,7 @@ impl FreeList {
         }
     }
 
+    #[cold]
     fn report(&mut self) {
         USED.fetch_add(std::mem::take(&mut self.unreported), Relaxed);
     }
@@ -88,7 +89,12 @@ fn acquire(len: usize) -> Block {
         free.least_kept = free.least_kept.min(free.kept);
         Some(block)
     });
-    reused.unwrap_or_else(|| Rc::new(Vec::with_capacity(capacity)))
+    reused.unwrap_or_else(|| allocate(capacity))
+}
+
+#[cold]
+fn allocate(capacity: usize) -> Block {
+    Rc::new(Vec::with_capacity(capacity))
 }
 
 /// The vector inside a block that has one owner.

@@ -23,31 +23,36 @@ pub struct Output {
 }
 
 impl Output {
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, data: &[u8]) {
         self.text.put(data);
     }
 
-    #[inline]
-    pub fn put_number(&mut self, number: impl itoa::Integer) {
+    #[inline(always)]
+    pub fn put_number(&mut self, number: impl itoa::Integer + TryInto<u32>) {
         self.text.put_number(number);
     }
 
     /// Writes `lead` and then a number, as in ` T30`.
-    #[inline]
-    pub fn put_field(&mut self, lead: &[u8], number: impl itoa::Integer) {
+    #[inline(always)]
+    pub fn put_field(&mut self, lead: &[u8], number: impl itoa::Integer + TryInto<u32>) {
         self.put(lead);
         self.put_number(number);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put_value(&mut self, value: &Bytes) {
         if value.len() < LARGE {
             self.text.put(value);
         } else {
-            self.spliced += value.len();
-            self.splices.push_back((self.text.len(), value.clone()));
+            self.splice(value);
         }
+    }
+
+    #[inline(never)]
+    fn splice(&mut self, value: &Bytes) {
+        self.spliced += value.len();
+        self.splices.push_back((self.text.len(), value.clone()));
     }
 
     /// Takes back the last `len` bytes of text, which must not have been written yet.

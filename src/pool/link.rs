@@ -16,7 +16,6 @@ use std::task::{Context, Poll, Waker};
 
 use tokio::io::AsyncWriteExt;
 use tokio::time::{Sleep, timeout};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Health, Mailbox, Remote};
 use crate::buffer::{Charge, Input, LARGE, Output};
@@ -223,7 +222,7 @@ impl Shared {
         let mut strays = Vec::new();
         for (expected, owner) in queue.waiting.drain(..) {
             let sent = owner.offset < written;
-            strays.extend((sent && owner.writes).then(|| xxh3_64(expected.key())));
+            strays.extend((sent && owner.writes).then(|| expected.key().hash()));
             owner.mailbox.post(owner.ticket, Reply::failed(cause, sent));
         }
         queue.paused.drain(..).for_each(|client| client.wake());

@@ -34,10 +34,19 @@ impl Mailbox {
         self.waker.set(Some(known.unwrap_or_else(|| waker.clone())));
     }
 
-    /// Exchanges the posted replies for an empty list, whose memory is reused.
+    /// The posted replies, if there are any.
     #[inline]
-    pub fn swap(&self, empty: &mut Vec<(u32, Reply)>) {
-        std::mem::swap(&mut *self.replies.borrow_mut(), empty);
+    pub fn take(&self) -> Option<Vec<(u32, Reply)>> {
+        let mut replies = self.replies.borrow_mut();
+        (!replies.is_empty()).then(|| std::mem::take(&mut *replies))
+    }
+
+    /// Gives back the emptied list, so that its memory serves again.
+    #[inline]
+    pub fn reuse(&self, mut list: Vec<(u32, Reply)>) {
+        let mut replies = self.replies.borrow_mut();
+        list.append(&mut replies);
+        *replies = list;
     }
 
     /// Waits for any one reply.

@@ -8,14 +8,16 @@ use std::collections::VecDeque;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use memchr::memchr;
-use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Cause, MAX_KEY, Reply, Status, TOO_LARGE, Verb, Words, signed, unsigned};
+use super::{Cause, Key, MAX_KEY, Reply, Status, TOO_LARGE, Verb, Words, signed, unsigned};
 use crate::buffer::{Bytes, Input};
 
 const MAX_LINE: usize = 1024;
 /// No memcached stores more, so a longer value is a lie.
 const MAX_VALUE: usize = 1 << 30;
+/// Small values that come together share a buffer of this size, which is all that one can pin.
+const SHARED_COPY: usize = 2 << 10;
+const SMALL_VALUE: u64 = 512;
 
 #[derive(Debug, PartialEq)]
 pub struct Garbled;
@@ -36,11 +38,11 @@ pub struct Expected {
     pub(super) shape: Shape,
     /// The key joined the get before it, and shares its `END`.
     pub(super) merged: bool,
-    pub(super) key: Bytes,
+    pub(super) key: Key,
 }
 
 impl Expected {
-    pub fn key(&self) -> &[u8] {
+    pub fn key(&self) -> &Key {
         &self.key
     }
 
@@ -89,6 +91,7 @@ impl Decoder {
             if input.len() < self.wanted.max(1) {
                 return Ok(());
             }
+            self.take_hits(input, waiting, &mut deliver);
             let Some(end) = memchr(b'\n', &input[..input.len().min(MAX_LINE)]) else {
                 return if input.len() < MAX_LINE { Ok(()) } else { Err(Garbled) };
             };
@@ -121,6 +124,36 @@ impl Decoder {
             self.mid_get = expected.shape == Shape::Values;
             deliver(owner, reply);
         }
+    }
+
+    /// The usual case, in one pass: whole small values, each for the very next key. Anything else
+    /// is left to the caller.
+    #[inline]
+    fn take_hits<T>(
+        &mut self,
+        input: &mut Input,
+        waiting: &mut VecDeque<(Expected, T)>,
+        deliver: &mut impl FnMut(T, Reply),
+    ) {
+        let mut rest = &input[..];
+        // Neighbours share one copy. `run` is how far from the input's end that copy starts.
+        let (mut copy, mut run) = (Bytes::default(), 0usize);
+        while let Some((next, _)) = waiting.front()
+            && next.shape == Shape::Values
+            && (next.merged || !self.mid_get)
+            && !self.starved
+            && let Some((mut reply, len, data)) = small_hit(rest, &next.key)
+            && let Some((_, owner)) = waiting.pop_front()
+        {
+            if run.checked_sub(data.len()).is_none_or(|start| start + len > copy.len()) {
+                (copy, run) = (Bytes::copy(&data[..data.len().min(SHARED_COPY)]), data.len());
+            }
+            let start = run - data.len();
+            reply.value = Some(copy.slice(start..start + len));
+            (rest, self.mid_get, self.wanted) = (&data[len + 2..], true, 0);
+            deliver(owner, reply);
+        }
+        input.consume(input.len() - rest.len());
     }
 
     /// Gives every key of the get that is still waiting the same reply.
@@ -186,6 +219,30 @@ impl Decoder {
     }
 }
 
+/// The hit on this key at the front of the input, its value's length, and the input from there on.
+#[inline(always)]
+fn small_hit<'a>(input: &'a [u8], key: &[u8]) -> Option<(Reply, usize, &'a [u8])> {
+    let rest = input.strip_prefix(b"VALUE ")?.strip_prefix(key)?;
+    let (flags, rest) = field(rest)?;
+    let (len, rest) = field(rest).filter(|&(len, _)| len <= SMALL_VALUE)?;
+    let (cas, rest) = field(rest).unwrap_or((0, rest));
+    let data = rest.strip_prefix(b"\r\n")?;
+    let (flags, size) = (flags.try_into().ok()?, Some(len as u32));
+    let is_whole = data.get(len as usize..)?.starts_with(b"\r\n");
+    is_whole.then(|| (Reply { flags, cas, size, ..Reply::default() }, len as usize, data))
+}
+
+/// A space and a number of up to 19 digits, which cannot overflow, and what follows them.
+#[inline(always)]
+fn field(input: &[u8]) -> Option<(u64, &[u8])> {
+    let digits = input.strip_prefix(b" ")?;
+    let (mut number, mut len) = (0, 0);
+    while let Some(digit @ b'0'..=b'9') = digits.get(len).filter(|_| len < 19) {
+        (number, len) = (number * 10 + u64::from(digit - b'0'), len + 1);
+    }
+    (len > 0).then(|| (number, &digits[len..]))
+}
+
 /// The reply in one line, and the length of the value that follows it, if any.
 #[inline]
 fn answer(expected: &Expected, line: &[u8]) -> Option<(Reply, Option<usize>)> {
@@ -223,12 +280,13 @@ fn error(line: &[u8]) -> Option<Reply> {
     }
 }
 
-fn meta(verb: Verb, key: &[u8], line: &[u8]) -> Option<(Reply, Option<usize>)> {
+fn meta(verb: Verb, key: &Key, line: &[u8]) -> Option<(Reply, Option<usize>)> {
     let mut words = Words(line);
     let (mut reply, mut value_len, mut echoed, mut hash) = (Reply::default(), None, None, None);
     match (words.next()?, verb) {
         (b"ME", Verb::Debug) => {
-            let raw = words.0.get(1..)?.strip_prefix(key).and_then(|rest| rest.strip_prefix(b" "));
+            let raw =
+                words.0.get(1..)?.strip_prefix(&key[..]).and_then(|rest| rest.strip_prefix(b" "));
             let encoded = raw.is_none() && is_key(words.next()?, true, key);
             reply = Reply::saying(Status::Ok, raw.unwrap_or(words.0).trim_ascii());
             reply.base64_key = encoded;
@@ -267,7 +325,7 @@ fn meta(verb: Verb, key: &[u8], line: &[u8]) -> Option<(Reply, Option<usize>)> {
     // Older servers echo no key on a miss.
     let for_this_key = match (echoed, hash) {
         (Some(echoed), _) => is_key(echoed, reply.base64_key, key),
-        (_, Some(hash)) => hash == xxh3_64(key),
+        (_, Some(hash)) => hash == key.hash(),
         _ => verb != Verb::Get || reply.is_miss(),
     };
     for_this_key.then_some((reply, value_len))

@@ -3,8 +3,9 @@
 //! `noreply`, `q` and opaques stay in the proxy. A key that cannot stand in a line goes as base64.
 
 use super::decode::{Expected, Shape};
-use super::{Command, Request, Verb, render};
-use crate::buffer::{Bytes, Output};
+use super::meta::{bit, bits};
+use super::{Command, Key, Request, Verb, render};
+use crate::buffer::Output;
 
 /// Keeps a merged line well inside the server's 16 KiB read buffer.
 const MOST_MERGED_BYTES: usize = 8 << 10;
@@ -29,14 +30,14 @@ impl Encoder {
     }
 
     /// Appends the request, merged into the preceding get where possible.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&mut self, out: &mut Output, request: &Request) -> Expected {
         let open_get = self.open_get.take();
         let mut merged = false;
         let shape = if let Some(verb) = request.meta.verb {
             meta(out, request, verb)
         } else if !request.key.is_text() {
-            return self.encode(out, &request.clone().asking(b""));
+            in_meta_form(out, request)
         } else if matches!(request.command, Command::Get | Command::Gets) {
             let len = open_get
                 .filter(|&(gets, len)| gets == request.wants_token && len < MOST_MERGED_BYTES)
@@ -55,7 +56,7 @@ impl Encoder {
         } else {
             classic(out, request)
         };
-        Expected { shape, merged, key: request.key.bytes().clone() }
+        Expected { shape, merged, key: request.key.clone() }
     }
 
     pub fn flush_all(&mut self, out: &mut Output, delay: i32) -> Expected {
@@ -65,10 +66,16 @@ impl Encoder {
             out.put_field(b" ", delay);
         }
         out.put(b"\r\n");
-        Expected { shape: Shape::Flushed, merged: false, key: Bytes::default() }
+        Expected { shape: Shape::Flushed, merged: false, key: Key::default() }
     }
 }
 
+#[cold]
+fn in_meta_form(out: &mut Output, request: &Request) -> Shape {
+    Encoder::default().encode(out, &request.clone().asking(b"")).shape
+}
+
+#[inline(never)]
 fn classic(out: &mut Output, request: &Request) -> Shape {
     let command = request.command;
     if command.retrieves() {
@@ -111,14 +118,15 @@ fn classic(out: &mut Output, request: &Request) -> Shape {
     shape
 }
 
+#[inline(never)]
 fn meta(out: &mut Output, request: &Request, verb: Verb) -> Shape {
     // Only the flags that the verb acts on, since older servers refuse what they do not know.
-    let (name, acted_on): (_, &[u8]) = match verb {
-        Verb::Get => (b"mg ", b"vfsctlhuCENRT"),
-        Verb::Set => (b"ms ", b"csCEFINT"),
-        Verb::Delete => (b"md ", b"xCEFIT"),
-        Verb::Arithmetic => (b"ma ", b"ctvCDEJNT"),
-        Verb::Debug => (b"me ", b""),
+    let (name, acted_on) = match verb {
+        Verb::Get => (b"mg ", const { bits(b"vfsctlhuCENRT") }),
+        Verb::Set => (b"ms ", const { bits(b"csCEFINT") }),
+        Verb::Delete => (b"md ", const { bits(b"xCEFIT") }),
+        Verb::Arithmetic => (b"ma ", const { bits(b"ctvCDEJNT") }),
+        Verb::Debug => (b"me ", 0),
     };
     out.put(name);
     let base64 = render::key(out, request, request.meta.has(b'b') && request.key.fits_base64());
@@ -129,7 +137,7 @@ fn meta(out: &mut Output, request: &Request, verb: Verb) -> Shape {
         // memcached 1.6.45 heeds the `b` of `me` only if another word follows.
         out.put(if verb == Verb::Debug { b" b b" } else { b" b" });
     }
-    for &flag in request.meta.flags().iter().filter(|flag| acted_on.contains(flag)) {
+    for &flag in request.meta.flags().iter().filter(|&&flag| acted_on & bit(flag) != 0) {
         out.put(&[b' ', flag]);
         match flag {
             b'C' => out.put_number(request.cas),
@@ -145,7 +153,7 @@ fn meta(out: &mut Output, request: &Request, verb: Verb) -> Shape {
     }
     // The echo proves that the reply is for this request. A server may echo a key raw, line ends
     // and all, so one that is not text is stood for by its hash.
-    if verb == Verb::Get && request.key.is_text() {
+    if verb == Verb::Get && (!base64 || request.key.is_text()) {
         out.put(b" k");
     } else if verb == Verb::Get {
         out.put_field(b" O", request.key.hash());

@@ -172,6 +172,18 @@ impl Parser {
         }
     }
 
+    /// The next key of a get, unless it is the last or unusual. It is what [`Self::next`] would
+    /// give, at less cost.
+    #[inline(always)]
+    pub fn next_inner_key(&mut self, input: &mut Input) -> Option<(Request, Form)> {
+        let State::Keys { command, ttl, left, .. } = &mut self.state else { return None };
+        let key = Key::first_of(input.get(..*left)?.strip_prefix(b" ")?)?;
+        input.consume(1 + key.len());
+        *left -= 1 + key.len();
+        let request = Request { ttl: *ttl, ..Request::new(*command, key) };
+        Some((request, Form::new(Style::Key { last: false }, false)))
+    }
+
     fn skip(&mut self, len: usize) {
         self.state = if len == 0 { State::Command } else { State::Skip(len) };
     }

@@ -47,8 +47,16 @@ pub struct Meta {
 }
 
 #[inline]
-const fn bit(flag: u8) -> u64 {
+pub(super) const fn bit(flag: u8) -> u64 {
     1 << (flag & 63)
+}
+
+#[inline]
+pub(super) const fn bits(flags: &[u8]) -> u64 {
+    match flags {
+        [] => 0,
+        [flag, rest @ ..] => bit(*flag) | bits(rest),
+    }
 }
 
 impl Meta {
@@ -170,7 +178,7 @@ fn parse_flags(
         if !(flag.is_ascii_digit() || (b'A'..=b'z').contains(&flag)) {
             return Err(BAD_FORMAT);
         }
-        if !KNOWN.contains(&flag) {
+        if flag.is_ascii_digit() || const { bits(KNOWN) } & bit(flag) == 0 {
             return Err("CLIENT_ERROR invalid flag");
         }
         if request.meta.has(flag) {

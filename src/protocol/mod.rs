@@ -9,6 +9,7 @@ mod decode;
 mod encode;
 pub mod exptime;
 mod frame;
+mod key;
 mod meta;
 mod render;
 mod reply;
@@ -20,10 +21,11 @@ pub mod udp;
 pub use decode::{Decoder, Expected};
 pub use encode::Encoder;
 pub use frame::{Control, Form, Frame, Limits, Parser, Style};
+pub use key::Key;
 pub use meta::{Meta, Verb};
 pub use render::Renderer;
 pub use reply::{Cause, Reply, Status};
-pub use request::{Command, Effect, Key, Request};
+pub use request::{Command, Effect, Request};
 
 /// The longest key that memcached accepts.
 pub const MAX_KEY: usize = 250;

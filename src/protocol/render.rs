@@ -55,7 +55,7 @@ impl Renderer {
         self.answered
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value_line(out: &mut Output, request: &Request, flags: u32, len: usize, cas: u64) {
         out.put(b"VALUE ");
         out.put(&request.key);
@@ -70,7 +70,7 @@ impl Renderer {
     #[inline]
     fn key(&mut self, out: &mut Output, request: &Request, reply: &Reply, last: bool) {
         if reply.is_ok() {
-            Self::value_line(out, request, reply.flags, reply.data().len(), reply.cas);
+            Self::value_line(out, request, reply.flags, reply.len(), reply.cas);
             data_block(out, reply);
         }
         self.answered |= reply.is_ok() || reply.is_miss();
@@ -84,7 +84,7 @@ impl Renderer {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn data_block(out: &mut Output, reply: &Reply) {
     reply.value.iter().for_each(|value| out.put_value(value));
     out.put(b"\r\n");
@@ -113,6 +113,7 @@ fn classic(out: &mut Output, command: Command, reply: &Reply) {
     out.put(b"\r\n");
 }
 
+#[inline(never)]
 fn meta(out: &mut Output, request: &Request, reply: &Reply, quiet: bool) {
     let Some(verb) = request.meta.verb else { return };
     let lookup = matches!(verb, Verb::Get | Verb::Debug);
@@ -129,7 +130,7 @@ fn meta(out: &mut Output, request: &Request, reply: &Reply, quiet: bool) {
     let returns_value = matches!(verb, Verb::Get | Verb::Arithmetic) && request.meta.has(b'v');
     let with_value = returns_value && reply.is_ok() && reply.value.is_some();
     match reply.status {
-        Status::Ok if with_value => out.put_field(b"VA ", reply.data().len()),
+        Status::Ok if with_value => out.put_field(b"VA ", reply.len()),
         Status::Ok => out.put(b"HD"),
         Status::Exists => out.put(b"EX"),
         Status::NotStored => out.put(b"NS"),
@@ -164,7 +165,7 @@ fn meta_flag(out: &mut Output, verb: Verb, flag: u8, request: &Request, reply: &
         }
         b'c' if hit || counted || verb == Verb::Set => out.put_field(b" c", reply.cas),
         b't' if hit || counted => out.put_field(b" t", reply.ttl.map_or(-1, i64::from)),
-        b's' if hit => out.put_field(b" s", reply.size.unwrap_or(reply.data().len() as u32)),
+        b's' if hit => out.put_field(b" s", reply.size.unwrap_or(reply.len() as u32)),
         b's' if verb == Verb::Set => {
             // Older servers do not report the size, which is known here unless values were joined.
             let joined = matches!(request.command, Command::Append | Command::Prepend);

@@ -135,6 +135,11 @@ impl Reply {
         self.value.as_deref().unwrap_or_default()
     }
 
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.value.as_ref().map_or(0, Bytes::len)
+    }
+
     /// What follows `SERVER_ERROR` for a failure.
     pub fn message(&self) -> &[u8] {
         self.value.as_deref().unwrap_or(self.cause.message().as_bytes())

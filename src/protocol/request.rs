@@ -1,8 +1,6 @@
 //! One command on one key, whichever protocol it came in.
 
-use xxhash_rust::xxh3::xxh3_64;
-
-use super::{MAX_KEY, Meta, Reply, Status, Verb};
+use super::{Key, Meta, Reply, Status, Verb};
 use crate::buffer::Bytes;
 
 /// The classic commands. A meta or binary command goes by its classic twin.
@@ -76,62 +74,6 @@ pub enum Effect {
     Overwrite,
     /// Depends on what is there, so one server decides it, once.
     Conditional,
-}
-
-/// Key bytes with their XXH3 hash, which placement and ordering both use.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Key {
-    bytes: Bytes,
-    hash: u64,
-}
-
-impl Key {
-    #[inline]
-    pub fn new(bytes: &[u8]) -> Self {
-        Self { hash: xxh3_64(bytes), bytes: Bytes::copy(bytes) }
-    }
-
-    pub fn concat(parts: &[&[u8]]) -> Self {
-        let bytes = Bytes::concat(parts);
-        Self { hash: xxh3_64(&bytes), bytes }
-    }
-
-    #[inline]
-    pub fn hash(&self) -> u64 {
-        self.hash
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> &Bytes {
-        &self.bytes
-    }
-
-    /// Whether it can stand in a command line as it is. Older servers end a line at a zero byte.
-    #[inline]
-    pub fn is_text(&self) -> bool {
-        self.iter().fold(u8::MAX, |least, &byte| least.min(byte)) > b' '
-            || !self.iter().any(|byte| b" \r\n\0".contains(byte))
-    }
-
-    /// Whether memcached's limit, which applies to the encoded text, allows it in base64.
-    pub fn fits_base64(&self) -> bool {
-        self.len() <= MAX_KEY / 4 * 3
-    }
-
-    /// Whether a server would take it.
-    #[inline]
-    pub fn fits(&self) -> bool {
-        !self.is_empty() && (self.fits_base64() || (self.len() <= MAX_KEY && self.is_text()))
-    }
-}
-
-impl std::ops::Deref for Key {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

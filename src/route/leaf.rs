@@ -28,23 +28,23 @@ impl Leaf {
         xxh3_64(name.as_bytes()) >> 12
     }
 
-    /// The request with this server's own tokens, if they differ from the client's.
+    /// Whether the request carries a token that differs from this server's own.
     #[inline]
-    fn unmarked(&self, request: &Request) -> Option<Request> {
-        let carries_token = request.cas != 0 || request.meta.new_cas != 0;
-        (carries_token && self.marks_tokens.get()).then(|| {
-            // Zero means "no token" to a server, so no other may turn into it.
-            let unmark =
-                |token: u64| if token == 0 { 0 } else { token.wrapping_sub(self.mark).max(1) };
-            let mut request = request.clone();
-            (request.cas, request.meta.new_cas) =
-                (unmark(request.cas), unmark(request.meta.new_cas));
-            request
-        })
+    fn is_marked(&self, request: &Request) -> bool {
+        self.marks_tokens.get() && (request.cas != 0 || request.meta.new_cas != 0)
+    }
+
+    #[inline(never)]
+    fn unmarked(&self, request: &Request) -> Request {
+        // Zero means "no token" to a server, so no other may turn into it.
+        let unmark = |token: u64| if token == 0 { 0 } else { token.wrapping_sub(self.mark).max(1) };
+        let mut request = request.clone();
+        (request.cas, request.meta.new_cas) = (unmark(request.cas), unmark(request.meta.new_cas));
+        request
     }
 
     /// Sends a planned request. Its reply, now or by mail, goes through [`Self::received`].
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         request: &Request,
@@ -52,10 +52,10 @@ impl Leaf {
         ticket: u32,
         now: Time,
     ) -> Option<Reply> {
-        match self.unmarked(request) {
-            Some(unmarked) => self.server.send(&unmarked, mailbox, ticket, now),
-            None => self.server.send(request, mailbox, ticket, now),
+        if !self.is_marked(request) {
+            return self.server.send(request, mailbox, ticket, now);
         }
+        self.server.send(&self.unmarked(request), mailbox, ticket, now)
     }
 
     #[inline]
@@ -75,7 +75,8 @@ impl Leaf {
 
     async fn ask(&self, request: &Request) -> Reply {
         let started = Time::now();
-        let mut reply = self.server.call(self.unmarked(request).as_ref().unwrap_or(request)).await;
+        let unmarked = self.is_marked(request).then(|| self.unmarked(request));
+        let mut reply = self.server.call(unmarked.as_ref().unwrap_or(request)).await;
         self.received(request, &mut reply, Time::now().micros_since(started));
         reply
     }

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
-use super::client::{Client, Phase};
 use super::pipeline::{Pipeline, Turn};
+use super::session::{Phase, Session};
 use super::stats;
 use crate::clock::{Time, unix_seconds};
 use crate::generation::Generation;
@@ -59,7 +59,7 @@ fn is_binary(form: Form) -> bool {
     matches!(form.style, Style::Binary { .. })
 }
 
-impl Client {
+impl Session {
     /// Carries out a command whose turn has come: every earlier one has been answered.
     pub(super) fn control(
         &mut self,
@@ -72,7 +72,7 @@ impl Client {
             Control::Version if is_binary(form) => Reply::text(VERSION),
             Control::Version => Reply::text(&format!("VERSION {VERSION}\r\n")),
             Control::Stats(argument) => stats::answer(&argument, &turn.worker.live),
-            Control::Metadump => return self.phase = Phase::Dumping(Dump::default()),
+            Control::Metadump => return self.phase = Phase::Dumping(Box::default()),
             Control::Mechanisms | Control::Authenticate(_) if self.listener.users.is_none() => {
                 Reply::error("ERROR")
             }
@@ -102,16 +102,16 @@ impl Client {
 
     /// What a frame comes to before authentication: nothing reaches a route.
     #[cold]
-    pub(super) fn screen(&mut self, frame: Frame) -> Frame {
-        match frame {
+    pub(super) fn screen(&mut self, frame: &mut Frame) {
+        *frame = match *frame {
             Frame::Control(
                 Control::Version
                 | Control::Quit(_)
                 | Control::Mechanisms
                 | Control::Authenticate(_),
                 _,
-            ) => frame,
-            Frame::Request(request, form)
+            ) => return,
+            Frame::Request(ref request, form)
                 if request.command == Command::Set && form.style == Style::Classic =>
             {
                 let mut fields = request.value.splitn(2, |&byte| byte == b' ');

@@ -5,6 +5,8 @@
 
 use std::task::Context;
 
+use super::pipeline::{Pipeline, Turn};
+use super::socket::Socket;
 use crate::buffer::{self, LARGE, Output};
 use crate::clock::Time;
 use crate::net::Stream;
@@ -14,8 +16,24 @@ use crate::store::Store;
 /// Past this, a socket takes too little of the value for the lock to be worth holding.
 const LARGEST: usize = 1 << 20;
 
+/// If all that is in flight is a get of one large value, and no output waits, answers it.
+#[inline]
+pub fn offer(
+    cx: &mut Context<'_>,
+    socket: &mut Socket,
+    pipeline: &mut Pipeline,
+    turn: &mut Turn<'_>,
+) {
+    let Socket { stream: Some(stream), out, .. } = socket else { return };
+    if out.is_empty() {
+        let (before, now) = (out.written(), turn.now);
+        pipeline.offer_lone_get(turn, |store, request| get(store, request, now, cx, stream, out));
+        turn.worker.totals.bytes_written.add(out.written() - before);
+    }
+}
+
 /// Answers a classic get of one key. Returns false, having done nothing, unless it is a large hit.
-pub fn get(
+fn get(
     store: &Store,
     request: &Request,
     now: Time,

@@ -7,8 +7,11 @@ mod direct;
 mod limits;
 pub mod listener;
 mod pipeline;
+mod session;
+mod socket;
 mod stats;
 mod udp;
+mod watch;
 mod worker;
 
 pub use worker::{Order, Workers};

@@ -15,12 +15,10 @@ use tokio::task::spawn_local;
 use super::admission::{self, Accepted};
 use super::pipeline::Pipeline;
 use super::udp;
-use crate::clock::Time;
 use crate::generation::{Generation, Live, Tree};
-use crate::meter::{HOT_KEYS, Sampler, Totals, WORKERS};
+use crate::meter::{Sampler, Totals, WORKERS};
 use crate::net::Address;
 use crate::pool::Servers;
-use crate::protocol::Key;
 use crate::{buffer, sys};
 
 /// The longest that finished replies wait for the rest of their batch, give or take a tick.
@@ -117,7 +115,7 @@ pub(super) struct Worker {
     #[allow(clippy::vec_box)]
     pub spare_pipelines: RefCell<Vec<Box<Pipeline>>>,
     /// Counts the ends of holds; see [`Self::hold`].
-    pub releases: Cell<u64>,
+    pub releases: Cell<u32>,
     holding: RefCell<Vec<Waker>>,
     hold_begun: Notify,
     tree: RefCell<Rc<Tree>>,
@@ -194,12 +192,19 @@ impl Worker {
     /// request that follows another never meets an older tree.
     #[inline]
     pub fn tree(&self) -> Rc<Tree> {
+        if self.prepared.borrow().is_some() {
+            self.switch_if_published();
+        }
+        self.tree.borrow().clone()
+    }
+
+    #[cold]
+    fn switch_if_published(&self) {
         let is_published =
             |tree: &mut Rc<Tree>| Arc::ptr_eq(&tree.generation, &self.live.current.load());
         if let Some(tree) = self.prepared.borrow_mut().take_if(is_published) {
             self.tree.replace(tree);
         }
-        self.tree.borrow().clone()
     }
 
     /// Wakes the task when `releases` next changes. One timer thus serves every client that is
@@ -216,19 +221,18 @@ impl Worker {
         loop {
             self.hold_begun.notified().await;
             tokio::time::sleep(HOLD).await;
-            self.releases.update(|releases| releases + 1);
+            self.releases.update(|releases| releases.wrapping_add(1));
             self.holding.borrow_mut().drain(..).for_each(Waker::wake);
         }
     }
 
+    /// Whether the next request is one of those that hot keys are found from.
     #[inline]
-    pub fn sample(&self, key: &Key, now: Time) {
-        let left = self.until_sample.get().checked_sub(1).unwrap_or_else(|| {
-            HOT_KEYS.record(key, Sampler::STRIDE, now);
-            // A fixed stride could fall in step with a client's pattern.
-            fastrand::u32(..2 * Sampler::STRIDE - 1)
-        });
-        self.until_sample.set(left);
+    pub fn takes_sample(&self) -> bool {
+        let left = self.until_sample.get().checked_sub(1);
+        // A fixed stride could fall in step with a client's pattern.
+        self.until_sample.set(left.unwrap_or_else(|| fastrand::u32(..2 * Sampler::STRIDE - 1)));
+        left.is_none()
     }
 
     /// Gives memory back after a burst.

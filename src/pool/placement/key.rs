@@ -10,7 +10,7 @@ use super::{Hash, Options, Scheme};
 #[derive(Debug)]
 pub struct KeyFilter {
     /// False when no step applies, which is the common case and must cost one branch.
-    active: bool,
+    pub active: bool,
     mcrouter: bool,
     skip_prefix: Option<String>,
     stop: Option<String>,

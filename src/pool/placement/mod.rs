@@ -65,8 +65,17 @@ impl Placement {
     }
 
     /// The member that holds `key`. `xxh3` is the unseeded XXH3-64 of the whole key.
-    #[inline]
+    #[inline(always)]
     pub fn first(&self, key: &[u8], xxh3: u64) -> usize {
+        match &self.layout {
+            Layout::Slots(table) if self.hash == Hash::Xxh3 && !self.filter.active => {
+                table.first(xxh3).into()
+            }
+            _ => self.first_by_hashing(key, xxh3),
+        }
+    }
+
+    fn first_by_hashing(&self, key: &[u8], xxh3: u64) -> usize {
         let key = self.filter.apply(key, xxh3);
         usize::from(match &self.layout {
             Layout::Slots(table) => table.first(key.hash(self.hash)),

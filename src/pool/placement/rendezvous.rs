@@ -20,9 +20,9 @@ const SLOTS: usize = 1 << 16;
 /// Member indexes, one whole rank after another, so that first choices sit together in the cache.
 #[derive(Debug)]
 pub struct SlotTable {
-    low_bytes: Vec<u8>,
-    /// Empty for up to 256 members, which halves the table.
-    high_bytes: Vec<u8>,
+    words: Vec<u16>,
+    /// The bits of one index, a power of two. A small pool's table thus stays in the cache.
+    width: usize,
 }
 
 struct Walker {
@@ -42,10 +42,9 @@ impl SlotTable {
     pub fn new(roster: &Roster, salt: Option<&str>, copies: usize) -> SlotTable {
         let walkers = walkers(roster, salt);
         let cells = copies * SLOTS;
-        let mut table = SlotTable {
-            low_bytes: vec![0; cells],
-            high_bytes: vec![0; if walkers.len() > 256 { cells } else { 0 }],
-        };
+        let needed = walkers.len().next_power_of_two().ilog2();
+        let width = needed.next_power_of_two() as usize;
+        let mut table = SlotTable { words: vec![0; cells * width / 16], width };
         let mut arrived = vec![0u8; SLOTS];
         let mut vacant = cells;
         replay(&walkers, |member, slot| {
@@ -66,7 +65,7 @@ impl SlotTable {
     }
 
     pub fn ranked(&self, hash: u64) -> Ranked {
-        let copies = self.low_bytes.len() / SLOTS;
+        let copies = self.words.len() * 16 / self.width / SLOTS;
         let slot = slot_of(hash);
         let members = (0..copies).map(|rank| self.get(rank * SLOTS + slot));
         Ranked::take(copies, members)
@@ -83,16 +82,14 @@ impl SlotTable {
 
     #[inline]
     fn get(&self, cell: usize) -> u16 {
-        let high = self.high_bytes.get(cell).copied().unwrap_or(0);
-        u16::from_le_bytes([self.low_bytes[cell], high])
+        let bit = cell * self.width;
+        (self.words[bit / 16] >> (bit % 16)) & (u16::MAX >> (16 - self.width))
     }
 
+    /// Each cell is set once.
     fn set(&mut self, cell: usize, member: u16) {
-        let [low, high] = member.to_le_bytes();
-        self.low_bytes[cell] = low;
-        if let Some(byte) = self.high_bytes.get_mut(cell) {
-            *byte = high;
-        }
+        let bit = cell * self.width;
+        self.words[bit / 16] |= member << (bit % 16);
     }
 }
 

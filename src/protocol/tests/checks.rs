@@ -33,7 +33,15 @@ pub fn frames<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> Vec<Frame> {
     let (mut parser, mut input, mut frames) = (Parser::default(), Input::default(), Vec::new());
     for read in reads {
         input.feed(read);
-        while let Some(frame) = parser.next(&mut input, &Tight) {
+        // Every other key takes the shortcut, so that where the reads are cut changes which do.
+        let mut hurries = false;
+        while let Some(frame) = {
+            hurries = !hurries;
+            let inner = hurries.then(|| parser.next_inner_key(&mut input)).flatten();
+            inner
+                .map(|(request, form)| Frame::Request(request, form))
+                .or_else(|| parser.next(&mut input, &Tight))
+        } {
             let closes = matches!(frame, Frame::Control(Control::Quit(_), _));
             frames.push(frame);
             if closes {

@@ -16,7 +16,7 @@ use super::worker::Worker;
 use crate::buffer::{self, Charge};
 use crate::clock::Time;
 use crate::generation::Tree;
-use crate::meter::{Meter, Outcome};
+use crate::meter::{HOT_KEYS, Meter, Outcome, Sampler};
 use crate::pool::Mailbox;
 use crate::protocol::{Form, Reply, Request};
 use crate::route::{Context, Leaf, Node, Origin, Plan, Walk};
@@ -42,14 +42,25 @@ enum State {
     Done(Reply),
 }
 
+impl State {
+    /// Replaces `Called`, which has nothing to drop.
+    #[inline(always)]
+    fn fill(&mut self, next: Self) {
+        debug_assert!(matches!(self, Self::Called));
+        std::mem::forget(std::mem::replace(self, next));
+    }
+}
+
+/// What a reply needs comes first, so that taking one in touches few cache lines.
+#[repr(C)]
 struct Slot {
-    request: Request,
-    form: Form,
     state: State,
     started: Time,
     meter: Option<Rc<Arc<Meter>>>,
+    form: Form,
     guarded: bool,
     writes: bool,
+    request: Request,
 }
 
 impl Slot {
@@ -81,7 +92,6 @@ pub struct Pipeline {
     slots: VecDeque<Slot>,
     /// The ticket of the first slot.
     base: u32,
-    mail: Vec<(u32, Reply)>,
     charge: Charge,
     /// The size of the values in the slots.
     bytes: usize,
@@ -161,13 +171,17 @@ impl Pipeline {
             guarded: false,
             writes,
         });
-        self.charge.set(self.slots.capacity() * size_of::<Slot>());
         self.slots.len() - 1
+    }
+
+    #[inline]
+    pub fn charge_for_slots(&mut self) {
+        self.charge.set(self.slots.capacity() * size_of::<Slot>());
     }
 
     /// Queues the proxy's own answer behind the earlier replies.
     pub fn answer(&mut self, reply: Reply, form: Form, now: Time) {
-        self.bytes += reply.data().len();
+        self.bytes += reply.len();
         self.push(Request::default(), form, State::Done(reply), now);
     }
 
@@ -191,10 +205,15 @@ impl Pipeline {
         started: Time,
         turn: &mut Turn<'_>,
     ) -> bool {
-        if turn.tree.generation.config.hot_keys {
-            turn.worker.sample(&request.key, turn.now);
-        }
         let index = self.push(request, form, State::Called, started);
+        self.launch(index, turn)
+    }
+
+    #[inline(never)]
+    fn launch(&mut self, index: usize, turn: &mut Turn<'_>) -> bool {
+        if turn.tree.generation.config.hot_keys && turn.worker.takes_sample() {
+            HOT_KEYS.record(&self.slots[index].request.key, Sampler::STRIDE, turn.now);
+        }
         if self.guarded > 0 && self.must_wait(index) {
             self.hold(index, turn.tree.routes.root.clone(), None);
             return true;
@@ -202,7 +221,7 @@ impl Pipeline {
         self.dispatch(index, turn)
     }
 
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, index: usize, turn: &mut Turn<'_>) -> bool {
         let (root, slot) = (&turn.tree.routes.root, &mut self.slots[index]);
         let mut walk = Walk::new(turn.origin, turn.now);
@@ -229,7 +248,7 @@ impl Pipeline {
             self.guard(index);
         }
         if target.leaf.server.store().is_some() {
-            self.slots[index].state = State::Local(target);
+            self.slots[index].state.fill(State::Local(target));
             self.local += 1;
             return true;
         }
@@ -238,15 +257,20 @@ impl Pipeline {
 
     #[inline(always)]
     fn send(&mut self, index: usize, target: Target, turn: &mut Turn<'_>) -> bool {
-        let (request, ticket) = (&self.slots[index].request, self.base.wrapping_add(index as u32));
-        if let Some(reply) = target.leaf.send(request, &self.mailbox, ticket, turn.now) {
-            self.receive(index, reply, target, turn);
+        let (slot, ticket) = (&mut self.slots[index], self.base.wrapping_add(index as u32));
+        if let Some(reply) = target.leaf.send(&slot.request, &self.mailbox, ticket, turn.now) {
+            self.receive_at_once(index, reply, target, turn);
             return true;
         }
-        let full = target.leaf.server.pauses(&request.key, &self.mailbox);
-        self.slots[index].state = State::Sent(target);
+        let full = target.leaf.server.pauses(&slot.request.key, &self.mailbox);
+        slot.state.fill(State::Sent(target));
         self.running += 1;
         !full
+    }
+
+    #[inline(never)]
+    fn receive_at_once(&mut self, index: usize, reply: Reply, target: Target, turn: &mut Turn<'_>) {
+        self.receive(index, reply, target, turn);
     }
 
     fn guard(&mut self, index: usize) {
@@ -278,7 +302,7 @@ impl Pipeline {
     }
 
     /// Starts, in order, the waiting requests whose turn has come.
-    #[inline]
+    #[inline(never)]
     pub fn resume(&mut self, turn: &mut Turn<'_>) {
         self.run_local(turn);
         let mut index = 0;
@@ -291,6 +315,7 @@ impl Pipeline {
                         && !self.must_wait(index) =>
                 {
                     self.dropped -= 1;
+                    self.slots[index].state = State::Called;
                     self.dispatch(index, turn);
                     self.run_local(turn);
                 }

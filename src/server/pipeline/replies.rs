@@ -8,6 +8,7 @@ use crate::buffer::{self, Output};
 use crate::logging::{limited, printable};
 use crate::meter::{Event, Outcome};
 use crate::protocol::{Cause, Renderer, Reply};
+use crate::sys;
 
 /// A smaller value is always kept; the window bounds what those add up to.
 const DROPPABLE: usize = 1024;
@@ -16,17 +17,30 @@ impl Pipeline {
     /// Takes the replies that have come.
     #[inline]
     pub fn collect(&mut self, turn: &mut Turn<'_>) {
-        let mut mail = std::mem::take(&mut self.mail);
-        self.mailbox.swap(&mut mail);
+        let Some(mut mail) = self.mailbox.take() else { return };
+        if mail.len() > 1 {
+            // The slots have gone cold while the server worked; their cache misses can overlap.
+            let slots = mail.iter().map(|(ticket, _)| ticket.wrapping_sub(self.base) as usize);
+            for slot in slots.map(|index| &self.slots[index]) {
+                sys::prefetch(&slot.state);
+                sys::prefetch(&slot.started);
+                sys::prefetch(&slot.request.command);
+            }
+        }
         for (ticket, reply) in mail.drain(..) {
             let index = ticket.wrapping_sub(self.base) as usize;
             self.running -= 1;
             match std::mem::replace(&mut self.slots[index].state, State::Called) {
                 State::Sent(target) => self.receive(index, reply, target, turn),
-                _ => self.keep(index, reply, turn),
+                _ => self.keep_called(index, reply, turn),
             }
         }
-        self.mail = mail;
+        self.mailbox.reuse(mail);
+    }
+
+    #[inline(never)]
+    fn keep_called(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
+        self.keep(index, reply, turn);
     }
 
     /// Takes a server's reply on the plain path.
@@ -58,8 +72,7 @@ impl Pipeline {
     #[inline(always)]
     fn keep(&mut self, index: usize, mut reply: Reply, turn: &mut Turn<'_>) {
         let limits = &turn.tree.generation.config.limits;
-        let (len, most_bytes) =
-            (reply.value.as_ref().map_or(0, |value| value.len()), limits.client_bytes.bytes());
+        let (len, most_bytes) = (reply.len(), limits.client_bytes.bytes());
         let is_heavy = len * *turn.window > most_bytes;
         *turn.window = if is_heavy {
             (most_bytes / len).max(1)
@@ -87,8 +100,8 @@ impl Pipeline {
                 reply = Reply::failed(Cause::Memory, true);
             }
         }
-        self.bytes += reply.data().len();
-        self.slots[index].state = State::Done(reply);
+        self.bytes += reply.len();
+        self.slots[index].state.fill(State::Done(reply));
     }
 
     /// Fails the requests that wait for memory.
@@ -109,8 +122,8 @@ impl Pipeline {
         turn: &Turn<'_>,
     ) -> bool {
         let (before, slow) = (self.base, turn.tree.generation.config.log.slow);
-        while let Some(slot @ Slot { state: State::Done(reply), request, .. }) = self.slots.front()
-        {
+        for slot in &self.slots {
+            let Slot { state: State::Done(reply), request, .. } = slot else { break };
             renderer.render(out, request, slot.form, reply, read_errors_miss);
             if !request.key.is_empty() {
                 turn.worker.totals.requests[request.command as usize]
@@ -120,13 +133,18 @@ impl Pipeline {
                     log_slow(slot, turn);
                 }
             }
-            self.bytes -= request.value.len() + reply.data().len();
+            self.bytes -= request.value.len() + reply.len();
             self.writes -= usize::from(slot.writes);
             self.guarded -= usize::from(slot.guarded);
             (self.last_started, self.base) = (slot.started, self.base.wrapping_add(1));
-            self.slots.pop_front();
         }
-        self.base != before
+        match self.base.wrapping_sub(before) as usize {
+            0 => return false,
+            // The next request then takes the first slot again, which is still in the cache.
+            all if all == self.slots.len() => self.slots.clear(),
+            some => drop(self.slots.drain(..some)),
+        }
+        true
     }
 }
 

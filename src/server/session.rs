@@ -1,0 +1,133 @@
+//! Turns what a client has sent into requests in its pipeline.
+
+use std::sync::Arc;
+
+use super::control::Dump;
+use super::limits::ClientLimits;
+use super::pipeline::{Pipeline, Turn};
+use crate::buffer::{Input, LARGE};
+use crate::clock::Time;
+use crate::config::Listener;
+use crate::protocol::{Control, Form, Frame, Parser};
+
+pub enum Phase {
+    Serving,
+    /// Starts nothing until every earlier request is answered, and then this command first.
+    Draining(Option<Box<(Control, Form)>>),
+    Dumping(Box<Dump>),
+    /// Writes what is owed and closes.
+    Closing,
+}
+
+/// Why no more requests were started.
+#[derive(PartialEq)]
+pub enum Pause {
+    NeedsInput,
+    /// Until replies have left.
+    Full,
+    /// Until the mailbox says otherwise.
+    Blocked,
+    Again,
+}
+
+pub struct Session {
+    pub listener: Arc<Listener>,
+    pub phase: Phase,
+    pub authenticated: bool,
+    pub wrong_passwords: u8,
+    pub parser: Parser,
+    /// When the command being parsed came in.
+    started: Time,
+}
+
+impl Session {
+    pub fn new(listener: Arc<Listener>) -> Self {
+        Self {
+            authenticated: listener.users.is_none(),
+            listener,
+            phase: Phase::Serving,
+            wrong_passwords: 0,
+            parser: Parser::default(),
+            started: Time::default(),
+        }
+    }
+
+    #[inline]
+    pub fn is_serving(&self) -> bool {
+        matches!(self.phase, Phase::Serving)
+    }
+
+    #[inline(always)]
+    pub fn start_requests(
+        &mut self,
+        input: &mut Input,
+        pipeline: &mut Pipeline,
+        turn: &mut Turn<'_>,
+    ) -> Pause {
+        if !self.is_serving() {
+            self.leave_phase(pipeline, turn)
+        } else if input.is_empty() {
+            Pause::NeedsInput
+        } else {
+            self.parse(input, pipeline, turn)
+        }
+    }
+
+    #[inline(never)]
+    fn parse(&mut self, input: &mut Input, pipeline: &mut Pipeline, turn: &mut Turn<'_>) -> Pause {
+        while pipeline.has_room(turn) {
+            if !self.parser.is_mid_command() {
+                self.started = turn.now;
+            } else if self.authenticated
+                && let Some((request, form)) = self.parser.next_inner_key(input)
+            {
+                match pipeline.start(request, form, self.started, turn) {
+                    true => continue,
+                    false => return Pause::Blocked,
+                }
+            }
+            let (tree, origin) = (turn.tree, turn.origin);
+            let limits = ClientLimits { tree, origin, authenticated: self.authenticated };
+            let Some(mut frame) = self.parser.next(input, &limits) else {
+                return Pause::NeedsInput;
+            };
+            if !self.authenticated {
+                self.screen(&mut frame);
+            }
+            match frame {
+                Frame::Request(request, form) => {
+                    if !pipeline.start(request, form, self.started, turn) {
+                        return Pause::Blocked;
+                    }
+                }
+                Frame::Answer(reply, form) => pipeline.answer(reply, form, turn.now),
+                Frame::Control(control, form) => {
+                    self.phase = Phase::Draining(Some((control, form).into()))
+                }
+            }
+            if !self.is_serving() {
+                return self.leave_phase(pipeline, turn);
+            } else if input.is_empty() {
+                return Pause::NeedsInput;
+            }
+        }
+        Pause::Full
+    }
+
+    #[cold]
+    fn leave_phase(&mut self, pipeline: &mut Pipeline, turn: &Turn<'_>) -> Pause {
+        if matches!(self.phase, Phase::Closing) || !pipeline.is_empty() || turn.unwritten >= LARGE {
+            return Pause::Full;
+        }
+        match std::mem::replace(&mut self.phase, Phase::Serving) {
+            Phase::Draining(Some(command)) => self.control(command.0, command.1, pipeline, turn),
+            Phase::Dumping(dump) => {
+                let (lines, rest) = dump.step(&turn.tree.generation, turn.now);
+                pipeline.answer(lines, Form::default(), turn.now);
+                self.phase = rest.map_or(Phase::Serving, |rest| Phase::Dumping(rest.into()));
+            }
+            _ => {}
+        }
+        Pause::Again
+    }
+}

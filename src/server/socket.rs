@@ -1,0 +1,91 @@
+//! A client's socket, with the bytes that have come from it and those that it is owed.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::AsyncWrite;
+
+use super::worker::Worker;
+use crate::buffer::{Input, LARGE, Output};
+use crate::net::Stream;
+
+pub struct Socket {
+    /// `None` once it has failed.
+    pub stream: Option<Stream>,
+    pub input: Input,
+    pub out: Output,
+    bytes_read: u64,
+    /// The worker's count of releases when replies were last held back.
+    hold: Option<u32>,
+    holding: bool,
+}
+
+impl Socket {
+    pub fn new(stream: Stream) -> Self {
+        let (input, out) = Default::default();
+        Self { stream: Some(stream), input, out, bytes_read: 0, hold: None, holding: false }
+    }
+
+    /// How many bytes have passed, either way.
+    pub fn moved(&self) -> u64 {
+        self.bytes_read + self.out.written()
+    }
+
+    /// Whether it keeps memory in use by leaving a request half sent or replies unread.
+    #[inline]
+    pub fn holds_memory(&self) -> bool {
+        self.input.len() >= LARGE || (!self.out.is_empty() && !self.holding)
+    }
+
+    /// Reads on towards a frame of `wanted` bytes. Returns whether the client is still sending.
+    #[inline]
+    pub fn read(&mut self, cx: &mut Context<'_>, wanted: usize, worker: &Worker) -> Poll<bool> {
+        let Some(stream) = self.stream.as_mut().filter(|_| self.input.can_read(wanted)) else {
+            return Poll::Pending;
+        };
+        self.input.poll_read(cx, stream, wanted).map(|read| {
+            let len = read.unwrap_or(0) as u64;
+            worker.totals.bytes_read.add(len);
+            self.bytes_read += len;
+            len > 0
+        })
+    }
+
+    /// Whether the output waits for the rest of its batch. A write costs as much as many
+    /// requests, so a batch's replies leave together if they can.
+    #[inline]
+    fn holds_back(&mut self, cx: &mut Context<'_>, worker: &Worker) -> bool {
+        let releases = Some(worker.releases.get());
+        if !std::mem::replace(&mut self.holding, true) && self.hold != releases {
+            self.hold = releases;
+            worker.hold(cx.waker());
+        }
+        self.hold == releases
+    }
+
+    /// Returns whether anything was written.
+    #[inline]
+    pub fn write(&mut self, cx: &mut Context<'_>, is_mid_batch: bool, worker: &Worker) -> bool {
+        let (before, unwritten) = (self.out.written(), self.out.len());
+        if is_mid_batch && (1..LARGE).contains(&unwritten) && self.holds_back(cx, worker) {
+            return false;
+        }
+        self.holding = false;
+        match self.stream.as_mut().map(|stream| self.out.poll_write(cx, stream)) {
+            None | Some(Poll::Ready(Err(_))) => self.hang_up(),
+            _ => worker.totals.bytes_written.add(self.out.written() - before),
+        }
+        self.out.len() < unwritten
+    }
+
+    #[cold]
+    pub fn hang_up(&mut self) {
+        (self.stream, self.input, self.out) = Default::default();
+    }
+
+    /// TLS may still hold the last replies, and ends with a notice of its own.
+    pub fn close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(stream) = &mut self.stream else { return Poll::Ready(()) };
+        Pin::new(stream).poll_shutdown(cx).map(drop)
+    }
+}

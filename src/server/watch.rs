@@ -1,0 +1,107 @@
+//! The deadlines of a client in an unusual state: not logged in, short of memory, or stalled.
+
+use std::pin::Pin;
+use std::task::Context;
+use std::time::Duration;
+
+use tokio::time::Sleep;
+
+use super::pipeline::Pipeline;
+use super::session::Session;
+use super::socket::Socket;
+use crate::buffer::{self, LARGE};
+use crate::clock::Time;
+use crate::logging::limited;
+use crate::meter::Event;
+
+/// How often a client that waits for buffer memory looks again, and for how long.
+const STARVED_RETRY: Duration = Duration::from_millis(10);
+const STARVED_PATIENCE: Duration = Duration::from_secs(3);
+/// When memory is short, a client that holds some must move `LARGE` bytes in this time.
+const STALL: Duration = Duration::from_secs(1);
+
+pub struct Watch {
+    starved_since: Option<Time>,
+    /// When it was last seen to move, and how many bytes it had moved by then.
+    progress: Option<(Time, u64)>,
+    timer: Pin<Box<Sleep>>,
+}
+
+/// The parts of a client that a deadline acts on.
+pub struct Watched<'a> {
+    pub session: &'a mut Session,
+    pub socket: &'a mut Socket,
+    pub pipeline: &'a mut Pipeline,
+    /// When it must have authenticated.
+    pub login_by: Time,
+}
+
+impl Watch {
+    pub fn new() -> Self {
+        let timer = Box::pin(tokio::time::sleep(STALL));
+        Self { starved_since: None, progress: None, timer }
+    }
+
+    /// The client has had a reply, so it is not starving.
+    pub fn fed(&mut self) {
+        self.starved_since = None;
+    }
+
+    /// The client is in no unusual state.
+    pub fn relax(&mut self) {
+        self.progress = None;
+    }
+
+    /// Acts on the deadlines that have passed, and has the task woken by the next.
+    pub fn poll(&mut self, cx: &mut Context<'_>, client: Watched<'_>, now: Time) {
+        let Some(deadline) = self.act(client, now).map(Time::instant) else { return };
+        if self.timer.is_elapsed() || deadline < self.timer.deadline() {
+            self.timer.as_mut().reset(deadline);
+        }
+        if self.timer.as_mut().poll(cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    fn act(&mut self, client: Watched<'_>, now: Time) -> Option<Time> {
+        let Watched { session, socket, pipeline, login_by } = client;
+        let cannot_read = session.is_serving() && !socket.input.can_read(session.parser.wanted());
+        let starved = socket.out.is_empty()
+            && (pipeline.is_starved() || (cannot_read && pipeline.is_empty()));
+        let moved = socket.moved();
+        let progress =
+            self.progress.filter(|&(_, before)| moved < before + LARGE as u64 && !starved);
+        self.progress = (socket.holds_memory() && !pipeline.is_running())
+            .then(|| progress.unwrap_or((now, moved)));
+        if socket.stream.is_none() {
+            let was_starved = pipeline.is_starved();
+            pipeline.fail_dropped();
+            was_starved.then_some(now)
+        } else if !session.authenticated {
+            if now >= login_by {
+                Event::AuthenticationFailed.count();
+                socket.hang_up();
+            }
+            Some(login_by)
+        } else if starved {
+            if now >= *self.starved_since.get_or_insert(now) + STARVED_PATIENCE {
+                limited!(warn, "refused a value: `buffer_memory` is used up");
+                match pipeline.is_starved() {
+                    true => pipeline.fail_dropped(),
+                    false => session.parser.starve(),
+                }
+                self.fed();
+            }
+            Some(now + STARVED_RETRY)
+        } else {
+            let (since, _) = self.progress?;
+            if now >= since + STALL && buffer::is_short() {
+                Event::ConnectionEvicted.count();
+                limited!(warn, "closed a stalled client: `buffer_memory` is used up");
+                socket.hang_up();
+                return Some(now);
+            }
+            Some(now + STALL / 4)
+        }
+    }
+}
