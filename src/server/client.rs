@@ -67,7 +67,7 @@ impl Client {
     #[inline]
     fn tree(&mut self, pipeline: &mut Pipeline) -> (Rc<Tree>, bool) {
         let newest = self.worker.tree();
-        if let Some(tree) = pipeline.tree.take().filter(|_| !pipeline.is_settled()) {
+        if let Some(tree) = pipeline.tree.take() {
             let is_newest = Rc::ptr_eq(&tree, &newest);
             return (tree, is_newest);
         }
@@ -112,6 +112,9 @@ impl Client {
         let is_done = pause == Pause::NeedsInput && worker.stopping.get() && self.is_idle(pipeline);
         if is_done || self.socket.stream.is_none() {
             self.session.phase = Phase::Closing;
+        }
+        if !is_newest {
+            pipeline.abandon_plans();
         }
         if !pipeline.is_settled() {
             pipeline.tree = Some(tree);

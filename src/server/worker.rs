@@ -180,12 +180,18 @@ impl Worker {
             Order::Settle => {
                 self.tree();
                 self.prepared.take();
+                // So that a stalled one moves to the new tree too.
+                self.wake_clients();
             }
             Order::Stop => {
                 self.stopping.set(true);
-                self.clients.borrow().values().for_each(Waker::wake_by_ref);
+                self.wake_clients();
             }
         }
+    }
+
+    fn wake_clients(&self) {
+        self.clients.borrow().values().for_each(Waker::wake_by_ref);
     }
 
     /// The tree of the published generation. Every worker has it before it is published, so a

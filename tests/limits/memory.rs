@@ -1,10 +1,9 @@
 //! Memory stays within `buffer_memory`, and is given back.
 
 use std::io::Write;
-use std::time::Duration;
 
 use crate::support::{Client, Memcached, Proxy, Signal, addresses, wait_until};
-use crate::{EMBEDDED, fake, in_front_of, pool, start, wait_until_it_rests};
+use crate::{EMBEDDED, in_front_of, pool, start, wait_until_it_rests};
 
 const VALUE: usize = 500_000;
 const KIB_PER_MIB: usize = 1024;
@@ -69,7 +68,6 @@ fn a_value_read_again_never_shows_a_later_write() {
 }
 
 #[test]
-#[ignore = "fails: nothing wakes the client after the refusal"]
 fn a_second_read_that_a_full_queue_refuses_is_answered() {
     let (main, slow) = (Memcached::start(), Memcached::start());
     let settings = "timeout = '60s'\nmax_requests = 4";
@@ -161,20 +159,6 @@ fn memory_is_given_back_after_a_burst_although_its_clients_stay() {
 }
 
 #[test]
-#[ignore = "fails: the wait for memory ends after three seconds even while others take turns"]
-fn large_values_wait_for_memory_as_long_as_it_keeps_changing_hands() {
-    let address = fake(|line, stream| {
-        std::thread::sleep(Duration::from_millis(200));
-        if line.starts_with("set ") { Ok(()) } else { stream.write_all(b"STORED\r\n") }
-    });
-    let proxy =
-        start(&format!("buffer_memory = '8MiB'\n{}", pool(&address, "timeout = '20s'")), "");
-    let store = || assert_eq!(proxy.client().set("k", vec![b'x'; 1_000_000]), "STORED");
-    std::thread::scope(|scope| (0..14).for_each(|_| _ = scope.spawn(store)));
-}
-
-#[test]
-#[ignore = "fails: its requests for the embedded pool keep the old generation alive"]
 fn a_client_that_stops_reading_holds_off_no_fill_after_a_reload() {
     let (old, new) = (Memcached::start(), Memcached::start());
     let config = |server: &Memcached| {

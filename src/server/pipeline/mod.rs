@@ -38,6 +38,7 @@ enum State {
     Local(Target),
     Sent(Target),
     Called,
+    /// Waits for room, and is then planned afresh.
     Dropped,
     Done(Reply),
 }
@@ -307,22 +308,44 @@ impl Pipeline {
         self.run_local(turn);
         let mut index = 0;
         while self.held + self.dropped > 0 && index < self.slots.len() {
-            match self.slots[index].state {
-                State::Held { .. } => self.resume_at(index, turn),
-                State::Dropped
-                    if has_memory(index)
-                        && self.may_send(turn, index)
-                        && !self.must_wait(index) =>
-                {
-                    self.dropped -= 1;
-                    self.slots[index].state = State::Called;
-                    self.dispatch(index, turn);
-                    self.run_local(turn);
-                }
-                _ => {}
+            if matches!(self.slots[index].state, State::Dropped)
+                && has_memory(index)
+                && self.may_send(turn, index)
+                && !self.must_wait(index)
+            {
+                self.dropped -= 1;
+                self.slots[index].state = State::Called;
+                self.dispatch(index, turn);
+                self.run_local(turn);
+            }
+            // Also if it has just been refused, for nothing else would come back to it.
+            if matches!(self.slots[index].state, State::Held { .. }) {
+                self.resume_at(index, turn);
             }
             index += 1;
         }
+    }
+
+    /// Lets go of an old tree that only waiting requests are on. A client that does not read
+    /// would otherwise keep that generation in use for ever.
+    #[cold]
+    pub fn abandon_plans(&mut self) {
+        let has_begun = |slot: &Slot| matches!(slot.state, State::Held { replay: Some(_), .. });
+        if self.running > 0 || self.slots.iter().any(has_begun) {
+            return;
+        }
+        for index in 0..self.slots.len() {
+            if matches!(self.slots[index].state, State::Local(_) | State::Held { .. }) {
+                self.drop_for_now(index);
+            }
+        }
+        (self.local, self.held) = (0, 0);
+    }
+
+    fn drop_for_now(&mut self, index: usize) {
+        self.guard(index);
+        self.dropped += 1;
+        self.slots[index].state = State::Dropped;
     }
 
     fn resume_at(&mut self, index: usize, turn: &mut Turn<'_>) {

@@ -92,10 +92,7 @@ impl Pipeline {
                 && !self.is_overtaken(index)
             {
                 Event::Refetch.count();
-                self.dropped += 1;
-                self.guard(index);
-                self.slots[index].state = State::Dropped;
-                return;
+                return self.drop_for_now(index);
             } else if starved {
                 reply = Reply::failed(Cause::Memory, true);
             }
