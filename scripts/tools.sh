@@ -2,7 +2,7 @@
 # Installs missing tools, for scripts/test and scripts/lint. Only Debian packages go outside target/.
 
 tools=$PWD/target/tools
-export PATH=$tools/python/bin:$tools/conda/bin:$PATH:/usr/sbin
+export PATH=$tools/python/bin:$tools/conda/bin:$tools/cargo/bin:$PATH:/usr/sbin
 
 debian() {
   local package missing=() as_root=()

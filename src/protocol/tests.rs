@@ -52,8 +52,13 @@ fn long_lines() -> Vec<u8> {
     (lines + &format!("touch {key} {key}\r\nget a\r\n")).into()
 }
 
-fn client_streams() -> [Vec<u8>; 4] {
-    [CLASSIC.into(), META.into(), binary(), long_lines()]
+fn wide_get() -> Vec<u8> {
+    let keys = [1, 7, 8, 45, 46, 47, 48, 0, 9, 9, 40, 2, 2].map(|len| "k".repeat(len)).join(" ");
+    format!("gat 5 a\tb a\0b {keys} \r\n").into()
+}
+
+fn client_streams() -> [Vec<u8>; 5] {
+    [CLASSIC.into(), META.into(), binary(), long_lines(), wide_get()]
 }
 
 fn damaged(stream: &[u8], random: &mut Rng) -> Vec<u8> {
@@ -77,7 +82,9 @@ fn damaged(stream: &[u8], random: &mut Rng) -> Vec<u8> {
 
 #[test]
 fn frames_are_the_same_at_every_split_point() {
-    for (stream, counts) in client_streams().iter().zip([(22, 12), (11, 8), (12, 7), (7, 4)]) {
+    for (stream, counts) in
+        client_streams().iter().zip([(22, 12), (11, 8), (12, 7), (7, 4), (14, 14)])
+    {
         let whole = frames([&stream[..]]);
         let keyed = whole.iter().filter(|frame| matches!(frame, Frame::Request(..)));
         assert_eq!((whole.len(), keyed.count()), counts, "{whole:?}");
@@ -110,6 +117,19 @@ fn replies_are_the_same_at_every_split_point() {
             "split at {at}"
         );
         checks::server_stream(ANSWERED, at);
+    }
+}
+
+#[test]
+fn values_that_share_a_copy_keep_their_own_bytes() {
+    // Sizes on both sides of the largest that is shared, and runs that end inside a value.
+    for len in (0..700).step_by(7).chain([511, 512, 513]) {
+        let values = [b'1', b'2', b'3', b'4'].map(|byte| vec![byte; len]);
+        let hits = ["a", "b", "a", "c"].iter().zip(&values).flat_map(|(key, value)| {
+            [format!("VALUE {key} 0 {len}\r\n").as_bytes(), value, b"\r\n"].concat()
+        });
+        let (replies, sound) = replies([&Vec::from_iter(hits)[..]]);
+        assert!(sound && replies.iter().map(|reply| reply.data()).eq(&values), "{len}");
     }
 }
 

@@ -2,9 +2,12 @@
 
 use std::collections::VecDeque;
 
+use memchr::memmem;
+
 use crate::buffer::{Bytes, Input, Output};
 use crate::protocol::{
-    Control, Decoder, Encoder, Frame, Limits, Parser, Renderer, Reply, Request, Status, udp,
+    Control, Decoder, Encoder, Frame, Limits, MAX_KEY, Parser, Renderer, Reply, Request, Status,
+    udp,
 };
 
 /// Commands that between them await every shape of reply.
@@ -84,6 +87,8 @@ pub fn client_stream(bytes: &[u8], step: usize) {
     for frame in &whole {
         match frame {
             Frame::Request(request, form) => {
+                assert!(request.key.len() <= MAX_KEY || Tight.allows_long_key(&request.key));
+                assert!(Tight.allows_value(request, request.value.len()));
                 forwards_as_itself(request);
                 let others = [Status::Miss, Status::Exists, Status::NotStored, Status::Failed];
                 for reply in
@@ -117,8 +122,21 @@ fn forwards_as_itself(request: &Request) {
     assert!(same, "{request:?} went out as {}", sent.escape_ascii());
 }
 
+/// Reads of `step` bytes give the replies of one read, and a hit's bytes were sent for its key.
 pub fn server_stream(bytes: &[u8], step: usize) {
-    assert_eq!(replies(bytes.chunks(step)), replies([bytes]), "{} by {step}", bytes.escape_ascii());
+    let whole = replies([bytes]);
+    assert_eq!(replies(bytes.chunks(step)), whole, "{} by {step}", bytes.escape_ascii());
+    for (request, reply) in requests(frames([ASKED])).zip(whole.0) {
+        if request.command.retrieves() && request.meta.verb.is_none() && reply.is_ok() {
+            let lead = [b"VALUE ", &request.key[..], b" "].concat();
+            let block = [reply.data(), b"\r\n"].concat();
+            let is_here = |at: usize| {
+                let rest = bytes[at..].splitn(2, |&byte| byte == b'\n').nth(1);
+                rest.is_some_and(|rest| rest.starts_with(&block))
+            };
+            assert!(memmem::find_iter(bytes, &lead).any(is_here), "{reply:?} for {request:?}");
+        }
+    }
 }
 
 /// A datagram is parsed or dropped, and as a reply it is cut without loss.
