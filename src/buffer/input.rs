@@ -49,15 +49,23 @@ impl Input {
         self.len() < LARGE || self.next_capacity(wanted).is_none_or(has_room)
     }
 
+    /// How much a client's read may take. There are many clients, and each may keep its block.
+    #[inline]
+    pub fn affordable_size() -> usize {
+        if has_room(Self::READ_SIZE) { Self::READ_SIZE } else { LARGE }
+    }
+
     /// Reads once. `wanted` is the size of the frame under way, or 0 if that is not known.
+    /// Unless that frame is large, a block of `size` bytes is read into.
     #[inline]
     pub fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
         stream: &mut (impl AsyncRead + Unpin),
         wanted: usize,
+        size: usize,
     ) -> Poll<io::Result<usize>> {
-        pin!(stream.read_buf(self.room(wanted))).poll(cx)
+        pin!(stream.read_buf(self.room(wanted, size))).poll(cx)
     }
 
     /// Gives back what a waiting connection does not need.
@@ -66,7 +74,7 @@ impl Input {
         match (&self.block, self.len()) {
             (None, _) => {}
             (_, 0) => self.replace(None),
-            (Some(block), len) if len < LARGE && block.capacity() > LARGE => self.move_to(len),
+            (Some(block), len) if len < LARGE && block.capacity() >= LARGE => self.move_to(len),
             _ => {}
         }
     }
@@ -77,12 +85,9 @@ impl Input {
         self.block.iter_mut().for_each(|block| unshared(block).extend_from_slice(data));
     }
 
-    /// The size of the block that the next read needs, unless the present one will do.
+    /// The size of the block that a large frame needs next, unless the present one will do.
     fn next_capacity(&self, wanted: usize) -> Option<usize> {
-        let len = self.len();
-        let Some(block) = self.block.as_ref().filter(|_| len >= LARGE) else {
-            return Some(Self::READ_SIZE);
-        };
+        let (block, len) = (self.block.as_ref()?, self.len());
         let spare = block.capacity() - block.len();
         let fits = wanted > len && spare >= wanted - len;
         if Rc::strong_count(block) == 1 && (fits || (spare > 0 && self.start == 0)) {
@@ -98,16 +103,16 @@ impl Input {
     }
 
     #[inline]
-    fn room(&mut self, wanted: usize) -> &mut Vec<u8> {
+    fn room(&mut self, wanted: usize, size: usize) -> &mut Vec<u8> {
+        let len = self.len();
         match self.block.as_mut().map(Rc::get_mut) {
-            None => self.block = Some(acquire(Self::READ_SIZE)),
+            None => self.block = Some(acquire(size)),
             // Parsed to its end, so it can be read into again while it is warm.
-            Some(Some(block))
-                if block.len() == self.start && block.capacity() == Self::READ_SIZE =>
-            {
+            Some(Some(block)) if block.len() == self.start && block.capacity() == size => {
                 block.clear();
                 self.start = 0;
             }
+            Some(_) if len < LARGE => self.move_to(size),
             Some(_) => self.next_capacity(wanted).into_iter().for_each(|it| self.move_to(it)),
         }
         unshared(self.block.as_mut().expect("a block was just provided"))

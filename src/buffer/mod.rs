@@ -156,13 +156,17 @@ pub fn used() -> usize {
     USED.load(Relaxed).max(0) as usize
 }
 
+/// The room in an unused budget. A quarter is held back for what cannot be refused: free lists,
+/// reads under way and the small replies that keep every client moving.
+#[inline]
+pub fn most_room() -> usize {
+    limit() / 4 * 3
+}
+
 /// Whether the budget has room for `bytes` more.
-///
-/// A quarter is held back for what cannot be refused: free lists, reads under way and the
-/// small replies that keep every client moving.
 #[inline]
 pub fn has_room(bytes: usize) -> bool {
-    used() + bytes <= limit() / 4 * 3
+    used() + bytes <= most_room()
 }
 
 /// Whether a value of this length may be copied now. A small one always may.
@@ -171,6 +175,7 @@ pub fn may_copy(len: usize) -> bool {
 }
 
 /// Whether so much is in use that large values may be waiting for room.
+#[inline]
 pub fn is_short() -> bool {
     used() > limit() / 2
 }

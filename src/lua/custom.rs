@@ -78,6 +78,7 @@ impl LuaRequest {
         call.sends.set(within_limit(call.sends.get())? + 1);
         call.has_sent.set(true);
         let context = call.context.clone();
+        context.journey.is_final.update(|is_final| is_final || !request.is_repeatable());
         Ok(async move { route.call(&request, &context).await })
     }
 }

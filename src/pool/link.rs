@@ -99,6 +99,12 @@ impl Link {
         self.push(mailbox, 0, false, Time::now(), |encoder, out| encoder.flush_all(out, delay))
     }
 
+    /// Whether it is full, but not so full that it refuses requests.
+    pub fn is_pausing(&self) -> bool {
+        let queue = self.0.queue.borrow();
+        self.0.is_over(&queue, 1) && !self.0.is_over(&queue, 2)
+    }
+
     /// If the queue is full, returns true and wakes the mailbox when there is room.
     #[inline]
     pub fn pauses(&self, mailbox: &Rc<Mailbox>) -> bool {
@@ -286,8 +292,8 @@ impl Session<'_> {
         if !queue.paused.is_empty() && !self.link.is_over(queue, 1) {
             queue.paused.drain(..).for_each(|client| client.wake());
         }
-        queue.charge.set(queue.waiting.capacity() * size_of::<(Expected, Owner)>());
         self.watch(cx, timer, queue, now)?;
+        queue.charge.set(queue.waiting.capacity() * size_of::<(Expected, Owner)>());
         if queue.closed && self.progressed.is_none() {
             return Poll::Ready(Ok(()));
         }
@@ -300,7 +306,7 @@ impl Session<'_> {
         let (health, before) = (&self.link.health, queue.waiting.len());
         let mut received = 0;
         while let Poll::Ready(read) =
-            self.input.poll_read(cx, &mut self.stream, self.decoder.wanted())
+            self.input.poll_read(cx, &mut self.stream, self.decoder.wanted(), Input::READ_SIZE)
         {
             match read? {
                 0 => return Err(Cause::Closed.into()),
@@ -370,16 +376,18 @@ impl Session<'_> {
         let stalled = *self.progressed.get_or_insert(now) + timeout;
         while timer.as_mut().poll(cx).is_ready() {
             let oldest = queue.waiting.front().map_or(now, |(_, owner)| owner.queued);
+            let overdue = oldest + timeout * MOST_TIMEOUTS;
+            let next = if overdue < stalled { overdue } else { stalled };
             if now >= stalled {
                 return Err(Cause::Timeout.into());
-            } else if now >= oldest + timeout * MOST_TIMEOUTS {
+            } else if now >= overdue {
                 return Err(Cause::Busy.into());
-            } else if Time::now() >= stalled {
-                // Time has passed since the last read; look again before blaming the server.
+            } else if Time::now() >= next {
+                // Time has passed since the last read; look again before giving up.
                 cx.waker().wake_by_ref();
                 break;
             }
-            timer.as_mut().reset(stalled.instant());
+            timer.as_mut().reset(next.instant());
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
 //! One thread's way to reach one server, remote or embedded.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::io;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
 use super::health::Standing;
@@ -105,6 +107,9 @@ impl Server {
 
     /// Sends the request if the server may be trusted with its key.
     pub async fn call(&self, request: &Request) -> Reply {
+        if self.link(&request.key).is_some_and(Link::is_pausing) {
+            Box::pin(self.wait_for_room(&request.key)).await;
+        }
         match self.health.standing(&request.key) {
             Standing::Clear => {}
             // It may be on its way down, and another copy may have the item.
@@ -119,12 +124,25 @@ impl Server {
         self.exchange(request).await
     }
 
-    /// Waits for the keeper to delete an owed key, which it alone does, so that it happens once.
-    async fn settled(&self, key: &Key) -> bool {
-        let patience = match &*self.endpoint {
+    /// The pause that a client makes on the plain path. If it is in vain, the queue has the last word.
+    async fn wait_for_room(&self, key: &Key) {
+        let mailbox = Rc::<Mailbox>::default();
+        let room = poll_fn(|cx| {
+            mailbox.listen(cx.waker());
+            if self.pauses(key, &mailbox) { Poll::Pending } else { Poll::Ready(()) }
+        });
+        let _ = tokio::time::timeout(self.patience(), room).await;
+    }
+
+    fn patience(&self) -> Duration {
+        match &*self.endpoint {
             Endpoint::Remote(remote) => remote.timeout,
             Endpoint::Embedded { .. } => Duration::from_secs(1),
-        };
+        }
+    }
+
+    /// Waits for the keeper to delete an owed key, which it alone does, so that it happens once.
+    async fn settled(&self, key: &Key) -> bool {
         let wait = async {
             loop {
                 let settled = self.health.settled.notified();
@@ -136,7 +154,7 @@ impl Server {
                 settled.await;
             }
         };
-        tokio::time::timeout(patience, wait).await.unwrap_or(false)
+        tokio::time::timeout(self.patience(), wait).await.unwrap_or(false)
     }
 
     /// `flush_all`. A server that misses it gets it before it serves again.

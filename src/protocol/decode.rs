@@ -204,7 +204,8 @@ impl Decoder {
         let total = head + len + 2;
         self.wanted = 0;
         if std::mem::take(&mut self.starved) {
-            (self.skip, *reply) = (total, Reply::failed(Cause::Memory, true));
+            self.skip = total;
+            *reply = Reply { size: Some(len as u32), ..Reply::failed(Cause::Memory, true) };
         } else if input.len() < total {
             self.wanted = total;
             return Ok(false);

@@ -30,6 +30,10 @@ pub struct Journey {
     /// When the client's command, with all its keys, came in.
     pub started: Time,
     pub meter: Cell<Option<Rc<Arc<Meter>>>>,
+    /// The client's request was admitted before, and its reply dropped for lack of room.
+    pub is_repeat: Cell<bool>,
+    /// A function has sent a command that must not be sent twice.
+    pub is_final: Cell<bool>,
     /// A lease is deciding whether this client recomputes, so no other may share its answer.
     pub(super) contends: Cell<bool>,
     /// What the plain path already got from a server, which is not to be asked twice.
@@ -71,6 +75,8 @@ impl Context {
             origin,
             started,
             meter: Cell::default(),
+            is_repeat: Cell::default(),
+            is_final: Cell::default(),
             contends: Cell::default(),
             replay: RefCell::default(),
             calls: Cell::default(),

@@ -58,7 +58,7 @@ impl Route for Limit {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async {
-            if context.invalidation.is_some() || self.admits() {
+            if context.invalidation.is_some() || context.journey.is_repeat.get() || self.admits() {
                 return self.child.call(request, context).await;
             }
             Event::Limited.count();

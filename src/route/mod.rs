@@ -31,7 +31,7 @@ pub mod warm;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use context::{Context, Origin};
+pub use context::{Context, Journey, Origin};
 pub use explain::{Explanation, Outline};
 use futures_util::future::LocalBoxFuture;
 pub use leaf::Leaf;

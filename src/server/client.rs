@@ -11,7 +11,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::direct;
-use super::pipeline::{Pipeline, Turn};
+use super::pipeline::{FIRST_WINDOW, Pipeline, Turn};
 use super::session::{Pause, Phase, Session};
 use super::socket::Socket;
 use super::watch::{Watch, Watched};
@@ -23,8 +23,6 @@ use crate::net::Stream;
 use crate::protocol::Renderer;
 use crate::route::Origin;
 
-/// Before anything is known of a client's values; enough for a usual multi-key get.
-const FIRST_WINDOW: usize = 64;
 /// How many times a client may go round before the others get their turn.
 const MOST_ROUNDS: usize = 16;
 /// A stop spares a connection this young: its first request may not have been read yet.
@@ -175,9 +173,7 @@ impl Future for Client {
         if !std::mem::replace(&mut client.registered, true) {
             client.worker.clients.borrow_mut().insert(client.origin.client, cx.waker().clone());
         }
-        let mut pipeline = (client.pipeline.take())
-            .or_else(|| client.worker.spare_pipelines.borrow_mut().pop())
-            .unwrap_or_default();
+        let mut pipeline = client.pipeline.take().unwrap_or_else(|| client.worker.lend_pipeline());
         let mut rounds = 0;
         while client.round(cx, &mut pipeline, now) {
             rounds += 1;
@@ -198,7 +194,7 @@ impl Future for Client {
             client.pipeline = Some(pipeline);
             return Poll::Pending;
         }
-        client.worker.spare_pipelines.borrow_mut().push(pipeline);
+        client.worker.return_pipeline(pipeline);
         match matches!(client.session.phase, Phase::Closing) && client.socket.out.is_empty() {
             true => client.socket.close(cx),
             false => Poll::Pending,

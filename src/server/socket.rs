@@ -43,7 +43,7 @@ impl Socket {
         let Some(stream) = self.stream.as_mut().filter(|_| self.input.can_read(wanted)) else {
             return Poll::Pending;
         };
-        self.input.poll_read(cx, stream, wanted).map(|read| {
+        self.input.poll_read(cx, stream, wanted, Input::affordable_size()).map(|read| {
             let len = read.unwrap_or(0) as u64;
             worker.totals.bytes_read.add(len);
             self.bytes_read += len;

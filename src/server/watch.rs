@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Sleep;
 
-use super::pipeline::Pipeline;
+use super::pipeline::{MEMORY_PATIENCE, Pipeline};
 use super::session::Session;
 use super::socket::Socket;
 use crate::buffer::{self, LARGE};
@@ -14,9 +14,8 @@ use crate::clock::Time;
 use crate::logging::limited;
 use crate::meter::Event;
 
-/// How often a client that waits for buffer memory looks again, and for how long.
+/// How often a client that waits for buffer memory looks again.
 const STARVED_RETRY: Duration = Duration::from_millis(10);
-const STARVED_PATIENCE: Duration = Duration::from_secs(3);
 /// When memory is short, a client that holds some must move `LARGE` bytes in this time.
 const STALL: Duration = Duration::from_secs(1);
 
@@ -84,7 +83,7 @@ impl Watch {
             }
             Some(login_by)
         } else if starved {
-            if now >= *self.starved_since.get_or_insert(now) + STARVED_PATIENCE {
+            if now >= *self.starved_since.get_or_insert(now) + MEMORY_PATIENCE {
                 limited!(warn, "refused a value: `buffer_memory` is used up");
                 match pipeline.is_starved() {
                     true => pipeline.fail_dropped(),

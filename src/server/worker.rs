@@ -23,6 +23,8 @@ use crate::{buffer, sys};
 
 /// The longest that finished replies wait for the rest of their batch, give or take a tick.
 const HOLD: Duration = Duration::from_millis(5);
+/// Spare pipelines that outlast a second of traffic.
+const MOST_SPARES: usize = 128;
 
 pub enum Order {
     Serve(Accepted, Seat),
@@ -113,7 +115,7 @@ pub(super) struct Worker {
     pub clients: RefCell<HashMap<u64, Waker>>,
     /// Borrowed by clients with requests in flight, so that an idle client holds none.
     #[allow(clippy::vec_box)]
-    pub spare_pipelines: RefCell<Vec<Box<Pipeline>>>,
+    spare_pipelines: RefCell<Vec<Box<Pipeline>>>,
     /// Counts the ends of holds; see [`Self::hold`].
     pub releases: Cell<u32>,
     holding: RefCell<Vec<Waker>>,
@@ -213,6 +215,19 @@ impl Worker {
         }
     }
 
+    #[inline]
+    pub fn lend_pipeline(&self) -> Box<Pipeline> {
+        self.spare_pipelines.borrow_mut().pop().unwrap_or_default()
+    }
+
+    /// A spare counts against the budget, so none is kept at a request's expense.
+    #[inline]
+    pub fn return_pipeline(&self, pipeline: Box<Pipeline>) {
+        if !buffer::is_short() {
+            self.spare_pipelines.borrow_mut().push(pipeline);
+        }
+    }
+
     /// Wakes the task when `releases` next changes. One timer thus serves every client that is
     /// holding replies back to write them together.
     pub fn hold(&self, waker: &Waker) {
@@ -248,7 +263,8 @@ impl Worker {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let is_quiet = std::mem::replace(&mut seen, self.totals.bytes_read.get()) == seen;
             let mut spare = self.spare_pipelines.borrow_mut();
-            let (before, kept) = (spare.len(), if is_quiet { 1 } else { 256 });
+            let (before, kept) = (spare.len(), if is_quiet { 1 } else { MOST_SPARES });
+            spare.retain(|pipeline| !pipeline.is_large());
             spare.truncate(kept);
             if buffer::trim() > 0 || before > kept {
                 sys::give_back();

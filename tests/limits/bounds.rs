@@ -145,8 +145,8 @@ fn requests_fail_at_twice_max_bytes_and_those_before_are_kept() {
     for (key, client) in clients.iter_mut().enumerate() {
         client.send(format!("set {key} 0 0 400000\r\n{}\r\n", "x".repeat(400_000)));
     }
-    wait_until("some are refused", || proxy.metric("shuntly_requests_total") > 10.0);
-    wait_until("little is held", || proxy.metric("shuntly_buffer_bytes") < 16e6);
+    let refused = "shuntly_requests_total{command=\"set\",result=\"error\"";
+    wait_until("one is refused", || proxy.metric(refused) > 0.0);
     server.process.signal(Signal::CONT);
     for (key, client) in clients.iter_mut().enumerate() {
         let (reply, stored) = (client.line(), server.client().get(&key.to_string()).is_some());

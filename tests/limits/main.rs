@@ -8,6 +8,7 @@ mod memory;
 #[path = "../wire/packet.rs"]
 mod packet;
 mod partitions;
+mod pressure;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;

@@ -124,9 +124,19 @@ fn flood(start: &'static str, unit: &str) -> Proxy {
 
 #[test]
 fn a_flood_in_place_of_a_reply_is_cut_off() {
-    for (start, unit) in [("", "x"), ("", "\r\n"), ("VALUE bad 0 100000000\r\n", "x")] {
+    for (start, unit) in [("", "x"), ("", "\r\n"), ("VALUE bad 0 1000000\r\n", "x")] {
         assert_refused(&flood(start, unit), "server sent a malformed reply");
     }
+}
+
+#[test]
+fn a_flood_that_claims_to_be_a_huge_value_is_skipped_and_then_cut_off() {
+    let proxy = flood("VALUE bad 0 100000000\r\n", "x");
+    let (mut client, before) = (proxy.client(), proxy.process.kib("VmHWM"));
+    assert_eq!(client.ask("get bad"), "SERVER_ERROR out of buffer memory");
+    wait_until("the server is blamed", || proxy.metric("shuntly_server_errors_total") == 1.0);
+    assert_eq!(client.get("good"), None);
+    assert!(proxy.process.kib("VmHWM") < before + 20 * 1024);
 }
 
 #[test]

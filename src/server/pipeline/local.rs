@@ -22,7 +22,7 @@ impl Pipeline {
             let (slot, mut hit) = (&mut self.slots[0], Reply::default());
             // Nothing is left to render, but it is counted like any other.
             slot.form = Form::new(Style::Classic, true);
-            if let State::Local(target) = std::mem::replace(&mut slot.state, State::Called) {
+            if let State::Local(target) = std::mem::replace(&mut slot.state, State::Vacant) {
                 target.leaf.received(&slot.request, &mut hit, 0);
             }
             self.local -= 1;
@@ -46,7 +46,7 @@ impl Pipeline {
                     prefetched = index + PREFETCH_KEYS;
                 }
                 if let State::Local(target) =
-                    std::mem::replace(&mut self.slots[index].state, State::Called)
+                    std::mem::replace(&mut self.slots[index].state, State::Vacant)
                 {
                     self.local -= 1;
                     self.send(index, target, turn);

@@ -1,25 +1,28 @@
 //! One client's requests in flight, in the order that their replies must leave.
-//!
-//! Requests on the plain path keep their order on a key by sharing a server connection. Any
-//! other request is *guarded*: it does not start while an earlier one on its key is unfinished,
-//! nor a later one while it is, unless both only read.
 
 mod local;
+mod order;
 mod replies;
+mod waiting;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use self::replies::has_memory;
 use super::worker::Worker;
 use crate::buffer::{self, Charge};
 use crate::clock::Time;
 use crate::generation::Tree;
-use crate::meter::{HOT_KEYS, Meter, Outcome, Sampler};
+use crate::meter::{HOT_KEYS, Meter, Sampler};
 use crate::pool::Mailbox;
 use crate::protocol::{Form, Reply, Request};
-use crate::route::{Context, Leaf, Node, Origin, Plan, Walk};
+use crate::route::{Journey, Leaf, Node, Origin, Plan, Walk};
+
+/// Before anything is known of a client's values; enough for a usual multi-key get.
+pub const FIRST_WINDOW: usize = 64;
+/// How long a request may wait for buffer memory.
+pub const MEMORY_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The end of a plan on the plain path.
 struct Target {
@@ -29,6 +32,8 @@ struct Target {
 }
 
 enum State {
+    /// Between two of the others.
+    Vacant,
     /// Waits for its turn at `route`, perhaps with what the plain path got.
     Held {
         route: Rc<Node>,
@@ -37,17 +42,18 @@ enum State {
     /// Waits to be run on an embedded store, with the rest of its batch.
     Local(Target),
     Sent(Target),
-    Called,
-    /// Waits for room, and is then planned afresh.
-    Dropped,
+    /// In a task of its own.
+    Called(Option<Rc<Journey>>),
+    /// Waits for room for this many bytes, and is then planned afresh.
+    Dropped(usize),
     Done(Reply),
 }
 
 impl State {
-    /// Replaces `Called`, which has nothing to drop.
+    /// Replaces `Vacant`, which has nothing to drop.
     #[inline(always)]
     fn fill(&mut self, next: Self) {
-        debug_assert!(matches!(self, Self::Called));
+        debug_assert!(matches!(self, Self::Vacant));
         std::mem::forget(std::mem::replace(self, next));
     }
 }
@@ -61,16 +67,11 @@ struct Slot {
     form: Form,
     guarded: bool,
     writes: bool,
+    /// Its first reply was dropped.
+    is_repeat: bool,
+    /// Known to share its key with no earlier request.
+    is_first: bool,
     request: Request,
-}
-
-impl Slot {
-    fn conflicts(&self, other: &Self) -> bool {
-        (self.writes || other.writes)
-            && (self.request.key.hash() == other.request.key.hash()
-                || self.request.is_drop()
-                || other.request.is_drop())
-    }
 }
 
 /// What a client lends its pipeline for one turn.
@@ -104,6 +105,9 @@ pub struct Pipeline {
     writes: usize,
     /// When the last request to leave came in.
     last_started: Time,
+    /// Since when values have been skipped for lack of memory, with no reply leaving meanwhile.
+    skipping_since: Option<Time>,
+    keys: Option<Box<order::Keys>>,
 }
 
 impl Pipeline {
@@ -130,7 +134,8 @@ impl Pipeline {
 
     /// Whether the first reply waits only for buffer memory.
     pub fn is_starved(&self) -> bool {
-        self.running == 0 && matches!(self.slots.front(), Some(Slot { state: State::Dropped, .. }))
+        self.running == 0
+            && self.slots.front().is_some_and(|it| matches!(it.state, State::Dropped(_)))
     }
 
     /// Whether a server is about to answer a request that came in with the last one to leave.
@@ -171,8 +176,15 @@ impl Pipeline {
             meter: None,
             guarded: false,
             writes,
+            is_repeat: false,
+            is_first: false,
         });
         self.slots.len() - 1
+    }
+
+    /// Whether it has grown past what a usual client needs.
+    pub fn is_large(&self) -> bool {
+        self.slots.capacity() > FIRST_WINDOW
     }
 
     #[inline]
@@ -193,8 +205,8 @@ impl Pipeline {
         form: Form,
         now: Time,
     ) {
-        let index = self.push(Request::default(), form, State::Called, now);
-        self.spawn(index, reply);
+        let index = self.push(Request::default(), form, State::Vacant, now);
+        self.spawn(index, None, reply);
     }
 
     /// Starts a request. Returns false if its server is full, and the mailbox will say when not.
@@ -206,7 +218,7 @@ impl Pipeline {
         started: Time,
         turn: &mut Turn<'_>,
     ) -> bool {
-        let index = self.push(request, form, State::Called, started);
+        let index = self.push(request, form, State::Vacant, started);
         self.launch(index, turn)
     }
 
@@ -272,116 +284,5 @@ impl Pipeline {
     #[inline(never)]
     fn receive_at_once(&mut self, index: usize, reply: Reply, target: Target, turn: &mut Turn<'_>) {
         self.receive(index, reply, target, turn);
-    }
-
-    fn guard(&mut self, index: usize) {
-        self.guarded += usize::from(!std::mem::replace(&mut self.slots[index].guarded, true));
-    }
-
-    fn hold(&mut self, index: usize, route: Rc<Node>, replay: Option<Box<(Rc<Leaf>, Reply)>>) {
-        self.guard(index);
-        self.held += 1;
-        self.slots[index].state = State::Held { route, replay };
-    }
-
-    /// Whether an earlier request on the same key is unfinished.
-    #[inline]
-    fn must_wait(&self, index: usize) -> bool {
-        let slot = &self.slots[index];
-        let is_in_the_way =
-            |earlier: &Slot| earlier.conflicts(slot) && !matches!(earlier.state, State::Done(_));
-        self.writes > 0 && self.slots.range(..index).any(is_in_the_way)
-    }
-
-    /// Whether a later request on the same key has gone ahead, so that this one cannot go again.
-    fn is_overtaken(&self, index: usize) -> bool {
-        let slot = &self.slots[index];
-        let went = |later: &Slot| {
-            later.conflicts(slot) && !matches!(later.state, State::Held { .. } | State::Dropped)
-        };
-        self.writes > 0 && self.slots.range(index + 1..).any(went)
-    }
-
-    /// Starts, in order, the waiting requests whose turn has come.
-    #[inline(never)]
-    pub fn resume(&mut self, turn: &mut Turn<'_>) {
-        self.run_local(turn);
-        let mut index = 0;
-        while self.held + self.dropped > 0 && index < self.slots.len() {
-            if matches!(self.slots[index].state, State::Dropped)
-                && has_memory(index)
-                && self.may_send(turn, index)
-                && !self.must_wait(index)
-            {
-                self.dropped -= 1;
-                self.slots[index].state = State::Called;
-                self.dispatch(index, turn);
-                self.run_local(turn);
-            }
-            // Also if it has just been refused, for nothing else would come back to it.
-            if matches!(self.slots[index].state, State::Held { .. }) {
-                self.resume_at(index, turn);
-            }
-            index += 1;
-        }
-    }
-
-    /// Lets go of an old tree that only waiting requests are on. A client that does not read
-    /// would otherwise keep that generation in use for ever.
-    #[cold]
-    pub fn abandon_plans(&mut self) {
-        let has_begun = |slot: &Slot| matches!(slot.state, State::Held { replay: Some(_), .. });
-        if self.running > 0 || self.slots.iter().any(has_begun) {
-            return;
-        }
-        for index in 0..self.slots.len() {
-            if matches!(self.slots[index].state, State::Local(_) | State::Held { .. }) {
-                self.drop_for_now(index);
-            }
-        }
-        (self.local, self.held) = (0, 0);
-    }
-
-    fn drop_for_now(&mut self, index: usize) {
-        self.guard(index);
-        self.dropped += 1;
-        self.slots[index].state = State::Dropped;
-    }
-
-    fn resume_at(&mut self, index: usize, turn: &mut Turn<'_>) {
-        if self.must_wait(index) {
-            return;
-        }
-        let State::Held { route, replay } =
-            std::mem::replace(&mut self.slots[index].state, State::Called)
-        else {
-            return;
-        };
-        self.held -= 1;
-        let slot = &self.slots[index];
-        let (request, context) =
-            (slot.request.clone(), Context::new(turn.origin.clone(), slot.started));
-        if let Some((leaf, reply)) = replay.map(|replay| *replay) {
-            if self.is_overtaken(index) {
-                leaf.failed(&request);
-                return self.finish(index, reply, turn);
-            }
-            context.replay(leaf, request.clone(), reply);
-        }
-        context.journey.meter.set(slot.meter.clone());
-        let tree = turn.tree.clone();
-        self.spawn(index, async move {
-            let reply = route.call(&request, &context).await;
-            let (meter, micros) =
-                (context.journey.meter.take(), Time::now().micros_since(context.journey.started));
-            meter.as_deref().unwrap_or(&tree.meter).record(Outcome::of(&request, &reply), micros);
-            reply
-        });
-    }
-
-    fn spawn(&mut self, index: usize, reply: impl Future<Output = Reply> + 'static) {
-        let (mailbox, ticket) = (self.mailbox.clone(), self.base.wrapping_add(index as u32));
-        self.running += 1;
-        tokio::task::spawn_local(async move { mailbox.post(ticket, reply.await) });
     }
 }

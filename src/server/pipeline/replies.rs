@@ -3,8 +3,9 @@
 //! A value that there is no room for is dropped and read again once the client has caught up.
 //! The server connection, which others share, is never made to wait.
 
-use super::{Pipeline, Slot, State, Target, Turn};
-use crate::buffer::{self, Output};
+use super::{MEMORY_PATIENCE, Pipeline, Slot, State, Target, Turn};
+use crate::buffer::{self, LARGE, Output};
+use crate::clock::Time;
 use crate::logging::{limited, printable};
 use crate::meter::{Event, Outcome};
 use crate::protocol::{Cause, Renderer, Reply};
@@ -30,17 +31,18 @@ impl Pipeline {
         for (ticket, reply) in mail.drain(..) {
             let index = ticket.wrapping_sub(self.base) as usize;
             self.running -= 1;
-            match std::mem::replace(&mut self.slots[index].state, State::Called) {
+            match std::mem::replace(&mut self.slots[index].state, State::Vacant) {
                 State::Sent(target) => self.receive(index, reply, target, turn),
-                _ => self.keep_called(index, reply, turn),
+                called => self.keep_called(index, called, reply, turn),
             }
         }
         self.mailbox.reuse(mail);
     }
 
     #[inline(never)]
-    fn keep_called(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
-        self.keep(index, reply, turn);
+    fn keep_called(&mut self, index: usize, called: State, reply: Reply, turn: &mut Turn<'_>) {
+        let may_repeat = matches!(called, State::Called(Some(journey)) if !journey.is_final.get());
+        self.keep(index, reply, may_repeat, turn);
     }
 
     /// Takes a server's reply on the plain path.
@@ -66,11 +68,11 @@ impl Pipeline {
         let slot = &self.slots[index];
         let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
         meter.record(Outcome::of(&slot.request, &reply), turn.now.micros_since(slot.started));
-        self.keep(index, reply, turn);
+        self.keep(index, reply, true, turn);
     }
 
     #[inline(always)]
-    fn keep(&mut self, index: usize, mut reply: Reply, turn: &mut Turn<'_>) {
+    fn keep(&mut self, index: usize, reply: Reply, may_repeat: bool, turn: &mut Turn<'_>) {
         let limits = &turn.tree.generation.config.limits;
         let (len, most_bytes) = (reply.len(), limits.client_bytes.bytes());
         let is_heavy = len * *turn.window > most_bytes;
@@ -79,34 +81,51 @@ impl Pipeline {
         } else {
             limits.client_requests.min(*turn.window + 1)
         };
-        let is_next = index + turn.unwritten == 0;
-        let starved = (len > DROPPABLE && !buffer::has_room(0))
-            || (reply.is_failed() && reply.cause == Cause::Memory);
-        let is_surplus = || self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index);
-        if starved || (len > DROPPABLE && !is_next && is_surplus()) {
-            let request = &self.slots[index].request;
-            if request.command.retrieves()
-                && !request.key.is_empty()
-                && request.is_repeatable()
-                && !reply.won
-                && !self.is_overtaken(index)
-            {
-                Event::Refetch.count();
-                return self.drop_for_now(index);
-            } else if starved {
-                reply = Reply::failed(Cause::Memory, true);
-            }
+        if len > DROPPABLE || reply.is_failed() {
+            return self.keep_if_room(index, reply, may_repeat, turn);
+        }
+        self.bytes += len;
+        self.slots[index].state.fill(State::Done(reply));
+    }
+
+    #[inline(never)]
+    fn keep_if_room(&mut self, index: usize, mut reply: Reply, may_repeat: bool, turn: &Turn<'_>) {
+        let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
+        let (is_droppable, is_next) = (reply.len() > DROPPABLE, index + turn.unwritten == 0);
+        let is_surplus = self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index);
+        // What a client is about to take is soon freed, so a small one passes whatever the budget.
+        let starved = is_droppable && !buffer::has_room(0) && !(is_next && reply.len() < LARGE);
+        let needs_bytes = match reply.is_failed() && reply.cause == Cause::Memory {
+            true => self.worth_waiting_for(reply.size.unwrap_or(0) as usize, turn.now),
+            false => (starved || (is_droppable && is_surplus && !is_next)).then_some(0),
+        };
+        if let Some(bytes) =
+            needs_bytes.filter(|_| may_repeat && self.can_read_again(index, &reply))
+        {
+            Event::Refetch.count();
+            self.slots[index].is_repeat = true;
+            return self.drop_for_now(index, bytes);
+        } else if starved {
+            reply = Reply::failed(Cause::Memory, true);
         }
         self.bytes += reply.len();
         self.slots[index].state.fill(State::Done(reply));
     }
 
-    /// Fails the requests that wait for memory.
-    pub fn fail_dropped(&mut self) {
-        for slot in self.slots.iter_mut().filter(|slot| matches!(slot.state, State::Dropped)) {
-            slot.state = State::Done(Reply::failed(Cause::Memory, true));
-        }
-        self.dropped = 0;
+    /// The size of a value that its server connection had to skip, unless it will never fit or
+    /// second reads have been in vain for too long.
+    fn worth_waiting_for(&mut self, bytes: usize, now: Time) -> Option<usize> {
+        let since = *self.skipping_since.get_or_insert(now);
+        (bytes <= buffer::most_room() && now < since + MEMORY_PATIENCE).then_some(bytes)
+    }
+
+    /// Whether a second read could not differ through the client's own doing.
+    fn can_read_again(&self, index: usize, reply: &Reply) -> bool {
+        let request = &self.slots[index].request;
+        request.command.retrieves()
+            && request.is_repeatable()
+            && !reply.won
+            && !self.is_overtaken(index)
     }
 
     /// Renders the finished requests at the front. Returns whether there were any.
@@ -141,6 +160,7 @@ impl Pipeline {
             all if all == self.slots.len() => self.slots.clear(),
             some => drop(self.slots.drain(..some)),
         }
+        self.skipping_since = None;
         true
     }
 }
