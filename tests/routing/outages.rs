@@ -276,5 +276,7 @@ fn a_flushed_server_returns_although_its_log_keeps_overflowing() {
         (0..20).for_each(|_| assert_eq!(rig.client.line(), "STORED"));
         rig.relays[A].times_sent("set live") > 0
     });
-    assert!(rig.relays[A].times_sent("flush_all") <= 2);
+    // Writes in flight at its return can overflow the log anew, but no flush is in vain.
+    let flushes = rig.relays[A].times_sent("flush_all");
+    assert!(flushes <= rig.proxy.log().matches("server is up").count() + 1);
 }
