@@ -62,7 +62,7 @@ pub async fn tend(health: &Arc<Health>) -> bool {
 }
 
 fn reach(health: &Arc<Health>) -> Server {
-    Server::new(health.update(|state| state.policy.endpoint.clone()), health.clone())
+    Server::new(health.update(|state| state.policy.endpoint.clone()), health.clone(), None)
 }
 
 async fn tend_through(server: &Server, health: &Health) -> bool {

@@ -9,6 +9,7 @@ pub mod discovery;
 mod embedded;
 mod health;
 mod keeper;
+mod linger;
 mod link;
 mod mailbox;
 mod missed;

@@ -10,6 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use super::health::Standing;
+use super::linger::Linger;
 use super::link::Link;
 use super::{Endpoint, Health, Mailbox, Member, embedded};
 use crate::clock::{self, Time};
@@ -24,12 +25,16 @@ pub struct Server {
 }
 
 impl Server {
-    pub(super) fn new(endpoint: Arc<Endpoint>, health: Arc<Health>) -> Self {
+    pub(super) fn new(
+        endpoint: Arc<Endpoint>,
+        health: Arc<Health>,
+        linger: Option<&Rc<Linger>>,
+    ) -> Self {
         let links = match &*endpoint {
             Endpoint::Embedded { .. } => Box::default(),
-            Endpoint::Remote(remote) => {
-                (0..remote.connections).map(|_| Link::new(remote.clone(), health.clone())).collect()
-            }
+            Endpoint::Remote(remote) => (0..remote.connections)
+                .map(|_| Link::new(remote.clone(), health.clone(), linger.cloned()))
+                .collect(),
         };
         Self { health, endpoint, links }
     }
@@ -174,19 +179,23 @@ impl Server {
 
 /// A thread's servers, so that pools and generations with the same endpoint share connections.
 #[derive(Default)]
-pub struct Servers(HashMap<*const Endpoint, Weak<Server>>);
+pub struct Servers {
+    known: HashMap<*const Endpoint, Weak<Server>>,
+    linger: Rc<Linger>,
+}
 
 impl Servers {
     pub fn get(&mut self, member: &Member) -> Rc<Server> {
-        let known = self.0.entry(Arc::as_ptr(&member.endpoint)).or_default();
+        let known = self.known.entry(Arc::as_ptr(&member.endpoint)).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let server = Rc::new(Server::new(member.endpoint.clone(), member.health.clone()));
+            let (endpoint, health) = (member.endpoint.clone(), member.health.clone());
+            let server = Rc::new(Server::new(endpoint, health, Some(&self.linger)));
             *known = Rc::downgrade(&server);
             server
         })
     }
 
     pub fn prune(&mut self) {
-        self.0.retain(|_, server| server.strong_count() > 0);
+        self.known.retain(|_, server| server.strong_count() > 0);
     }
 }

@@ -4,31 +4,29 @@
 //! back in order. When the connection fails, every request on it fails at once and in order,
 //! each knowing whether it may have reached the server.
 
+mod conversation;
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::io::{self, ErrorKind};
-use std::pin::{Pin, pin};
+use std::io::ErrorKind;
+use std::pin::pin;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 
 use tokio::io::AsyncWriteExt;
-use tokio::time::{Sleep, timeout};
+use tokio::time::timeout;
 
+use self::conversation::Conversation;
+use super::linger::Linger;
 use super::{Health, Mailbox, Remote};
-use crate::buffer::{Charge, Input, LARGE, Output};
+use crate::buffer::{Charge, Output};
 use crate::clock::Time;
 use crate::logging::limited;
 use crate::net::Stream;
-use crate::protocol::{Cause, Decoder, Encoder, Expected, Reply, Request};
+use crate::protocol::{Cause, Encoder, Expected, Reply, Request};
 
-/// A server that keeps answering is given up on once a request has waited this many timeouts.
-const MOST_TIMEOUTS: u32 = 4;
-/// With this many requests unanswered, the server has work in hand. Further small ones wait for
-/// its answers and then leave together, which saves both sides system calls.
-const BACKLOG: usize = 16;
 const NO_META: &str = "the server is too old for meta commands";
 
 struct Owner {
@@ -51,31 +49,27 @@ struct Queue {
     task: Option<Waker>,
     /// Clients that send nothing more until the queue has shrunk.
     paused: Vec<Rc<Mailbox>>,
+    /// See [`Linger::holds`].
+    spell: Option<u32>,
     started: bool,
     closed: bool,
     lacks_meta: bool,
-}
-
-impl Queue {
-    /// Whether the output should wait for the replies that are due.
-    #[inline]
-    fn can_wait(&self) -> bool {
-        self.waiting.len().saturating_sub(self.unsent) >= BACKLOG && self.out.len() < LARGE
-    }
 }
 
 struct Shared {
     queue: RefCell<Queue>,
     remote: Remote,
     health: Arc<Health>,
+    /// `None` off the workers.
+    linger: Option<Rc<Linger>>,
 }
 
 /// The connection opens on first use and closes once this is dropped and its queue is empty.
 pub struct Link(Rc<Shared>);
 
 impl Link {
-    pub fn new(remote: Remote, health: Arc<Health>) -> Self {
-        Self(Rc::new(Shared { queue: RefCell::default(), remote, health }))
+    pub fn new(remote: Remote, health: Arc<Health>, linger: Option<Rc<Linger>>) -> Self {
+        Self(Rc::new(Shared { queue: RefCell::default(), remote, health, linger }))
     }
 
     /// Queues the request, or returns its refusal.
@@ -134,6 +128,7 @@ impl Link {
         let owner = Owner { mailbox: mailbox.clone(), ticket, writes, offset, queued };
         queue.waiting.push_back((expected, owner));
         queue.unsent += 1;
+        self.0.linger.iter().for_each(|linger| linger.note_queued());
         if let Some(task) = queue.task.take() {
             task.wake();
         } else if !std::mem::replace(&mut queue.started, true) {
@@ -197,15 +192,9 @@ impl Shared {
     }
 
     async fn serve(&self, stream: Stream) {
-        let mut session = Session {
-            link: self,
-            stream,
-            input: Input::default(),
-            decoder: Decoder::default(),
-            progressed: None,
-        };
+        let mut conversation = Conversation::new(self, stream);
         let mut timer = pin!(tokio::time::sleep(self.remote.timeout));
-        let Err(fault) = poll_fn(|cx| session.poll(cx, timer.as_mut())).await else { return };
+        let Err(fault) = poll_fn(|cx| conversation.poll(cx, timer.as_mut())).await else { return };
         // A server may close an idle connection; that is no failure.
         let idle = self.queue.borrow().waiting.is_empty();
         if fault.cause == Cause::Garbled || !(idle || fault.cause == Cause::Busy) {
@@ -215,7 +204,12 @@ impl Shared {
         if fault.cause != Cause::Closed && !strays.is_empty() {
             self.health.fence(&strays);
             let health = Arc::downgrade(&self.health);
-            tokio::task::spawn_local(outwait(session.stream, health, strays, self.remote.timeout));
+            tokio::task::spawn_local(outwait(
+                conversation.stream,
+                health,
+                strays,
+                self.remote.timeout,
+            ));
         }
     }
 
@@ -224,7 +218,8 @@ impl Shared {
         let queue = &mut *self.queue.borrow_mut();
         let written = std::mem::take(&mut queue.out).written();
         queue.encoder.seal();
-        queue.unsent = 0;
+        (queue.unsent, queue.spell) = (0, None);
+        self.linger.iter().for_each(|linger| linger.note_ended(queue.waiting.len()));
         let mut strays = Vec::new();
         for (expected, owner) in queue.waiting.drain(..) {
             let sent = owner.offset < written;
@@ -254,141 +249,4 @@ async fn outwait(
     }
     drop(stream);
     health.upgrade().inspect(|health| health.unfence(&strays));
-}
-
-struct Fault {
-    cause: Cause,
-    error: io::Error,
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Self { cause: Cause::Closed, error }
-    }
-}
-
-impl From<Cause> for Fault {
-    fn from(cause: Cause) -> Self {
-        Self { cause, error: io::Error::other(cause.message()) }
-    }
-}
-
-/// One open connection.
-struct Session<'a> {
-    link: &'a Shared,
-    stream: Stream,
-    input: Input,
-    decoder: Decoder,
-    /// When the server last answered or was first asked; `None` while it owes nothing.
-    progressed: Option<Time>,
-}
-
-impl Session<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>, timer: Pin<&mut Sleep>) -> Poll<Result<(), Fault>> {
-        let queue = &mut *self.link.queue.borrow_mut();
-        let now = Time::now();
-        self.read(cx, queue, now)?;
-        self.write(cx, queue)?;
-        if !queue.paused.is_empty() && !self.link.is_over(queue, 1) {
-            queue.paused.drain(..).for_each(|client| client.wake());
-        }
-        self.watch(cx, timer, queue, now)?;
-        queue.charge.set(queue.waiting.capacity() * size_of::<(Expected, Owner)>());
-        if queue.closed && self.progressed.is_none() {
-            return Poll::Ready(Ok(()));
-        }
-        queue.task.get_or_insert_with(|| cx.waker().clone());
-        Poll::Pending
-    }
-
-    /// Reads one block at most, so that clients can take their replies before more pile up.
-    fn read(&mut self, cx: &mut Context<'_>, queue: &mut Queue, now: Time) -> Result<(), Fault> {
-        let (health, before) = (&self.link.health, queue.waiting.len());
-        let mut received = 0;
-        while let Poll::Ready(read) =
-            self.input.poll_read(cx, &mut self.stream, self.decoder.wanted(), Input::READ_SIZE)
-        {
-            match read? {
-                0 => return Err(Cause::Closed.into()),
-                len => received += len,
-            }
-            self.decode(queue)?;
-            if !self.input.can_read(self.decoder.wanted()) {
-                self.decoder.starve();
-                self.decode(queue)?;
-            }
-            if received >= Input::READ_SIZE {
-                cx.waker().wake_by_ref();
-                break;
-            }
-        }
-        self.input.settle();
-        if queue.waiting.len() < before {
-            self.progressed = Some(now);
-            health.succeeded();
-            health.counts.requests.fetch_add((before - queue.waiting.len()) as u64, Relaxed);
-        }
-        if received > 0 {
-            health.counts.bytes_received.fetch_add(received as u64, Relaxed);
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn decode(&mut self, queue: &mut Queue) -> Result<(), Cause> {
-        let deliver = |owner: Owner, reply| owner.mailbox.post(owner.ticket, reply);
-        self.decoder
-            .decode(&mut self.input, &mut queue.waiting, deliver)
-            .map_err(|_| Cause::Garbled)
-    }
-
-    fn write(&mut self, cx: &mut Context<'_>, queue: &mut Queue) -> Result<(), Fault> {
-        if queue.can_wait() {
-            return Ok(());
-        }
-        queue.encoder.seal();
-        let before = queue.out.written();
-        if queue.out.poll_write(cx, &mut self.stream)?.is_ready() {
-            queue.unsent = 0;
-        }
-        if queue.out.written() > before {
-            self.link.health.counts.bytes_sent.fetch_add(queue.out.written() - before, Relaxed);
-        }
-        Ok(())
-    }
-
-    /// Keeps the one deadline. The timer is moved only when it fires, not per request.
-    fn watch(
-        &mut self,
-        cx: &mut Context<'_>,
-        mut timer: Pin<&mut Sleep>,
-        queue: &mut Queue,
-        now: Time,
-    ) -> Result<(), Fault> {
-        if queue.waiting.is_empty() && !self.decoder.is_mid_reply() {
-            self.progressed = None;
-            if timer.is_elapsed() {
-                queue.waiting.shrink_to(64);
-            }
-            return Ok(());
-        }
-        let timeout = self.link.remote.timeout;
-        let stalled = *self.progressed.get_or_insert(now) + timeout;
-        while timer.as_mut().poll(cx).is_ready() {
-            let oldest = queue.waiting.front().map_or(now, |(_, owner)| owner.queued);
-            let overdue = oldest + timeout * MOST_TIMEOUTS;
-            let next = if overdue < stalled { overdue } else { stalled };
-            if now >= stalled {
-                return Err(Cause::Timeout.into());
-            } else if now >= overdue {
-                return Err(Cause::Busy.into());
-            } else if Time::now() >= next {
-                // Time has passed since the last read; look again before giving up.
-                cx.waker().wake_by_ref();
-                break;
-            }
-            timer.as_mut().reset(next.instant());
-        }
-        Ok(())
-    }
 }
