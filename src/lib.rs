@@ -8,6 +8,7 @@ mod buffer;
 mod cli;
 mod clock;
 mod config;
+mod gate;
 mod generation;
 mod logging;
 mod lua;

@@ -78,7 +78,7 @@ impl LuaRequest {
         call.sends.set(within_limit(call.sends.get())? + 1);
         call.has_sent.set(true);
         let context = call.context.clone();
-        context.journey.is_final.update(|is_final| is_final || !request.is_repeatable());
+        context.journey.is_final.update(|is_final| is_final || !request.is_read());
         Ok(async move { route.call(&request, &context).await })
     }
 }

@@ -4,18 +4,17 @@
 //! little, since its reply would wait for the processor anyway. So lingering ends as soon as the
 //! worker runs out of work, and a worker with few requests in flight never begins it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
-use tokio::sync::Notify;
-
 use crate::clock::Time;
+use crate::gate::{Gate, Place};
 
 /// With fewer requests in flight on the worker, there is little to gather.
 const CROWD: usize = 8;
-/// The longest that a spell lasts, give or take a turn of the event loop.
+/// The longest that a request lingers, give or take a turn of the event loop.
 const LONGEST: Duration = Duration::from_micros(500);
 
 /// Shared by one worker's server connections.
@@ -23,10 +22,7 @@ const LONGEST: Duration = Duration::from_micros(500);
 pub struct Linger {
     in_flight: Cell<usize>,
     has_worked: Cell<bool>,
-    /// Counts the spells of lingering that have ended.
-    spell: Cell<u32>,
-    waiting: RefCell<Vec<Waker>>,
-    begun: Notify,
+    gate: Gate,
     is_watched: Cell<bool>,
 }
 
@@ -43,38 +39,21 @@ impl Linger {
         self.has_worked.set(true);
     }
 
-    /// Whether a connection's output should wait; if so, its task is woken in time. `joined` is
-    /// the spell that the output has been waiting in, which the caller clears when it writes.
+    /// Whether a connection's output should wait; if so, its task is woken in time.
     #[inline]
-    pub fn holds(self: &Rc<Self>, joined: &mut Option<u32>, waker: &Waker) -> bool {
-        if joined.is_none() && self.in_flight.get() >= CROWD {
-            *joined = Some(self.spell.get());
-            self.join(waker);
-        }
-        *joined == Some(self.spell.get())
-    }
-
-    fn join(self: &Rc<Self>, waker: &Waker) {
+    pub fn holds(self: &Rc<Self>, place: &mut Place, waker: &Waker) -> bool {
         if !self.is_watched.replace(true) {
-            tokio::task::spawn_local(self.clone().end_spells());
+            let linger = self.clone();
+            tokio::task::spawn_local(async move { linger.gate.open_after(|| linger.lull()).await });
         }
-        let mut waiting = self.waiting.borrow_mut();
-        if waiting.is_empty() {
-            self.begun.notify_one();
-        }
-        waiting.push(waker.clone());
+        (place.is_waiting() || self.in_flight.get() >= CROWD) && self.gate.holds(place, waker)
     }
 
-    async fn end_spells(self: Rc<Self>) {
-        loop {
-            self.begun.notified().await;
-            let end = Time::now() + LONGEST;
-            // A yield polls the sockets without sleeping, and returns after the tasks that it woke.
-            while self.has_worked.take() && Time::now() < end {
-                tokio::task::yield_now().await;
-            }
-            self.spell.update(|spell| spell.wrapping_add(1));
-            self.waiting.borrow_mut().drain(..).for_each(Waker::wake);
+    async fn lull(&self) {
+        let end = Time::now() + LONGEST;
+        // A yield polls the sockets without sleeping, and returns after the tasks that it woke.
+        while self.has_worked.take() && Time::now() < end {
+            tokio::task::yield_now().await;
         }
     }
 }
@@ -88,17 +67,17 @@ mod tests {
 
     /// Runs `meanwhile` beside a connection that lingers, until that may write.
     fn linger_beside<F: Future<Output = ()> + 'static>(meanwhile: impl FnOnce(Rc<Linger>) -> F) {
-        let (linger, mut joined) = (Rc::<Linger>::default(), None);
+        let (linger, mut place) = (Rc::<Linger>::default(), Place::default());
         let runtime = tokio::runtime::LocalRuntime::new().unwrap();
         runtime.spawn_local(meanwhile(linger.clone()));
         runtime.block_on(async {
             (1..CROWD).for_each(|_| linger.note_queued());
-            assert!(!linger.holds(&mut joined, Waker::noop()));
+            assert!(!linger.holds(&mut place, Waker::noop()));
             linger.note_queued();
             let mut polls = 0;
             let released = poll_fn(|cx| {
                 polls += 1;
-                if linger.holds(&mut joined, cx.waker()) { Poll::Pending } else { Poll::Ready(()) }
+                if linger.holds(&mut place, cx.waker()) { Poll::Pending } else { Poll::Ready(()) }
             });
             tokio::time::timeout(Duration::from_secs(30), released).await.unwrap();
             assert_eq!(polls, 2);
@@ -106,12 +85,12 @@ mod tests {
     }
 
     #[test]
-    fn a_spell_ends_when_the_worker_is_idle() {
+    fn lingering_ends_when_the_worker_is_idle() {
         linger_beside(|_| async {});
     }
 
     #[test]
-    fn a_spell_ends_although_the_worker_stays_busy() {
+    fn lingering_ends_although_the_worker_stays_busy() {
         linger_beside(|linger| async move {
             loop {
                 linger.note_ended(0);

@@ -32,7 +32,7 @@ pub struct Journey {
     pub meter: Cell<Option<Rc<Arc<Meter>>>>,
     /// The client's request was admitted before, and its reply dropped for lack of room.
     pub is_repeat: Cell<bool>,
-    /// A function has sent a command that must not be sent twice.
+    /// A function has sent a write, so it must not run again.
     pub is_final: Cell<bool>,
     /// A lease is deciding whether this client recomputes, so no other may share its answer.
     pub(super) contends: Cell<bool>,

@@ -21,6 +21,7 @@ use crate::generation::{Generation, Live};
 use crate::logging::limited;
 use crate::meter::Event;
 use crate::net::Address;
+use crate::pool::Endpoint;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -206,6 +207,10 @@ fn most_clients(generation: &Generation) -> usize {
     let config = &generation.config;
     let descriptors =
         getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
-    let reserved = 64 + (config.threads + 1) * (8 + generation.servers.len());
+    let links = generation.servers.iter().map(|(_, policy)| match &*policy.endpoint {
+        Endpoint::Remote(remote) => remote.connections,
+        Endpoint::Embedded { .. } => 0,
+    });
+    let reserved = 64 + (config.threads + 1) * (8 + links.sum::<usize>());
     config.limits.max_connections.min(descriptors - reserved.min(descriptors / 2))
 }

@@ -7,6 +7,7 @@ use tokio::io::AsyncWrite;
 
 use super::worker::Worker;
 use crate::buffer::{Input, LARGE, Output};
+use crate::gate::Place;
 use crate::net::Stream;
 
 pub struct Socket {
@@ -15,15 +16,13 @@ pub struct Socket {
     pub input: Input,
     pub out: Output,
     bytes_read: u64,
-    /// The worker's count of releases when replies were last held back.
-    hold: Option<u32>,
-    holding: bool,
+    holding: Place,
 }
 
 impl Socket {
     pub fn new(stream: Stream) -> Self {
         let (input, out) = Default::default();
-        Self { stream: Some(stream), input, out, bytes_read: 0, hold: None, holding: false }
+        Self { stream: Some(stream), input, out, bytes_read: 0, holding: Place::default() }
     }
 
     /// How many bytes have passed, either way.
@@ -34,7 +33,7 @@ impl Socket {
     /// Whether it keeps memory in use by leaving a request half sent or replies unread.
     #[inline]
     pub fn holds_memory(&self) -> bool {
-        self.input.len() >= LARGE || (!self.out.is_empty() && !self.holding)
+        self.input.len() >= LARGE || (!self.out.is_empty() && !self.holding.is_waiting())
     }
 
     /// Reads on towards a frame of `wanted` bytes. Returns whether the client is still sending.
@@ -51,26 +50,18 @@ impl Socket {
         })
     }
 
-    /// Whether the output waits for the rest of its batch. A write costs as much as many
-    /// requests, so a batch's replies leave together if they can.
-    #[inline]
-    fn holds_back(&mut self, cx: &mut Context<'_>, worker: &Worker) -> bool {
-        let releases = Some(worker.releases.get());
-        if !std::mem::replace(&mut self.holding, true) && self.hold != releases {
-            self.hold = releases;
-            worker.hold(cx.waker());
-        }
-        self.hold == releases
-    }
-
     /// Returns whether anything was written.
     #[inline]
     pub fn write(&mut self, cx: &mut Context<'_>, is_mid_batch: bool, worker: &Worker) -> bool {
         let (before, unwritten) = (self.out.written(), self.out.len());
-        if is_mid_batch && (1..LARGE).contains(&unwritten) && self.holds_back(cx, worker) {
+        // A write costs as much as many requests, so a batch's replies leave together if they can.
+        if is_mid_batch
+            && (1..LARGE).contains(&unwritten)
+            && worker.hold.holds(&mut self.holding, cx.waker())
+        {
             return false;
         }
-        self.holding = false;
+        self.holding.leave();
         match self.stream.as_mut().map(|stream| self.out.poll_write(cx, stream)) {
             None | Some(Poll::Ready(Err(_))) => self.hang_up(),
             _ => worker.totals.bytes_written.add(self.out.written() - before),

@@ -60,6 +60,12 @@ async fn answer(
 ) -> io::Result<()> {
     let Some(request) = udp::parse(&datagram) else { return Ok(()) };
     let (mut reply, mut charge) = (Vec::new(), Charge::default());
+    if !buffer::may_copy(datagram.len()) {
+        return Ok(());
+    }
+    // The stream holds a copy.
+    let request_bytes = 2 * datagram.len();
+    charge.set(request_bytes);
     if let Some(commands) = request.commands {
         let (mut ours, theirs) = tokio::io::duplex(LARGEST_DATAGRAM);
         ours.write_all(commands).await?;
@@ -67,7 +73,7 @@ async fn answer(
         let collect = async {
             let mut ours = ours;
             while ours.read_buf(&mut reply).await.is_ok_and(|len| len > 0) {
-                charge.set(reply.capacity());
+                charge.set(request_bytes + reply.capacity());
                 if reply.len() > LARGEST_REPLY
                     || (reply.len() > LARGEST_DATAGRAM && !buffer::has_room(0))
                 {

@@ -9,12 +9,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 
 use super::admission::{self, Accepted};
 use super::pipeline::Pipeline;
 use super::udp;
+use crate::gate::Gate;
 use crate::generation::{Generation, Live, Tree};
 use crate::meter::{Sampler, Totals, WORKERS};
 use crate::net::Address;
@@ -116,10 +117,8 @@ pub(super) struct Worker {
     /// Borrowed by clients with requests in flight, so that an idle client holds none.
     #[allow(clippy::vec_box)]
     spare_pipelines: RefCell<Vec<Box<Pipeline>>>,
-    /// Counts the ends of holds; see [`Self::hold`].
-    pub releases: Cell<u32>,
-    holding: RefCell<Vec<Waker>>,
-    hold_begun: Notify,
+    /// Where finished replies wait for the rest of their batch.
+    pub hold: Gate,
     tree: RefCell<Rc<Tree>>,
     prepared: RefCell<Option<Rc<Tree>>>,
     until_sample: Cell<u32>,
@@ -147,9 +146,7 @@ fn run(
         stopping: Cell::default(),
         clients: RefCell::default(),
         spare_pipelines: RefCell::default(),
-        releases: Cell::default(),
-        holding: RefCell::default(),
-        hold_begun: Notify::new(),
+        hold: Gate::default(),
         tree: RefCell::new(tree),
         prepared: RefCell::default(),
         until_sample: Cell::default(),
@@ -228,23 +225,8 @@ impl Worker {
         }
     }
 
-    /// Wakes the task when `releases` next changes. One timer thus serves every client that is
-    /// holding replies back to write them together.
-    pub fn hold(&self, waker: &Waker) {
-        let mut holding = self.holding.borrow_mut();
-        if holding.is_empty() {
-            self.hold_begun.notify_one();
-        }
-        holding.push(waker.clone());
-    }
-
     async fn release_holds(self: Rc<Self>) {
-        loop {
-            self.hold_begun.notified().await;
-            tokio::time::sleep(HOLD).await;
-            self.releases.update(|releases| releases.wrapping_add(1));
-            self.holding.borrow_mut().drain(..).for_each(Waker::wake);
-        }
+        self.hold.open_after(|| tokio::time::sleep(HOLD)).await;
     }
 
     /// Whether the next request is one of those that hot keys are found from.

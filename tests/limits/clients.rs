@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
-use crate::support::{Client, Memcached, Signal, wait_until};
+use crate::support::{Client, Memcached, Signal, addresses, wait_until};
 use crate::{in_front_of, wait_until_it_rests};
 
 #[test]
@@ -64,14 +64,15 @@ fn connections_past_the_limit_are_refused_until_one_leaves() {
 
 #[test]
 fn clients_cannot_take_the_descriptors_that_servers_need() {
-    let server = Memcached::start();
-    let proxy = in_front_of(&server, "");
-    let limit = Rlimit { current: Some(128), maximum: Some(128) };
+    let servers = [Memcached::start(), Memcached::start()];
+    let pool = format!("servers = {}\nconnections = 64\ntimeout = '20s'", addresses(&servers));
+    let proxy = crate::start(&format!("[pools.main]\n{pool}"), "");
+    let limit = Rlimit { current: Some(360), maximum: Some(360) };
     prlimit(Some(Pid::from_child(&proxy.process.0)), Resource::Nofile, limit).unwrap();
-    let mut flood = Vec::from_iter((0..200).map(|_| proxy.client()));
-    assert_eq!(flood[199].line(), "ERROR Too many open connections");
-    assert_eq!(flood[0].set("k", "1"), "STORED");
-    assert_eq!(proxy.metric("shuntly_server_up"), 1.0);
+    let mut flood = Vec::from_iter((0..300).map(|_| proxy.client()));
+    assert_eq!(flood[299].line(), "ERROR Too many open connections");
+    (0..1000).for_each(|key| assert_eq!(flood[0].set(&key.to_string(), "1"), "STORED"));
+    assert_eq!(proxy.metric("shuntly_server_up"), 2.0);
 }
 
 #[test]

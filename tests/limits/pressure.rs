@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use crate::support::{Client, Memcached, Proxy, Signal, addresses, free_port, wait_until};
-use crate::{fake, in_front_of, pool, start, wait_until_it_rests};
+use crate::{fake, in_front_of, pool, start};
 
 const SMALL_BUDGET: &str = "buffer_memory = '8MiB'";
 const BUDGET: f64 = (8 << 20) as f64;
@@ -35,11 +35,30 @@ fn a_value_that_can_never_fit_is_refused_without_a_second_read() {
 }
 
 #[test]
-fn second_reads_of_a_value_that_almost_fits_come_to_an_end() {
-    let server = Memcached::on(free_port(), &["-I", "16m"]);
-    let (get, proxy) = (wide_get(&server, 1, 5900 << 10), in_front_of(&server, SMALL_BUDGET));
-    assert_eq!(proxy.client().ask(get.trim()), NO_MEMORY);
-    wait_until_it_rests(&proxy);
+fn a_value_that_would_crowd_itself_out_is_not_read_over_and_over() {
+    let (main, slow) = (Memcached::on(free_port(), &["-I", "16m"]), Memcached::start());
+    let pools = [
+        pool(&slow.address(), "timeout = '60s'").replace("main", "slow"),
+        pool(&main.address(), ""),
+    ];
+    let routes = "return route.prefix({ slow = pools.slow }, pools.main)";
+    let proxy = start(&format!("{SMALL_BUDGET}\n{}", pools.join("\n")), routes);
+    slow.process.freeze();
+    let mut waiting = [(); 4].map(|()| proxy.client());
+    for client in &mut waiting {
+        client.send(format!("set slow 0 0 1000000\r\n{}\r\n", "x".repeat(1_000_000)));
+    }
+    wait_until("they are held", || proxy.metric("shuntly_buffer_bytes") > 4e6);
+    // Around the size that fits as it is, but not once its block has been rounded up.
+    let sizes = [1_050_000, 1_320_000, 1_580_000, 1_840_000];
+    for len in sizes {
+        let (get, mut client) = (wide_get(&main, 1, len), proxy.client());
+        client.send(get);
+        assert!(
+            client.values().map_or_else(|error| error == NO_MEMORY, |hits| hits[0].1.len() == len)
+        );
+    }
+    assert!(main.client().stat("get_hits") <= 3 * sizes.len() as u64);
 }
 
 #[test]
@@ -105,6 +124,21 @@ fn a_function_that_counts_is_not_run_again_for_a_second_read() {
     client.send(get);
     assert_eq!(client.values().unwrap().len(), 20);
     assert_eq!(server.client().get("count").unwrap(), "30");
+}
+
+#[test]
+fn a_function_that_deletes_what_it_has_read_loses_no_value() {
+    let server = Memcached::start();
+    let get = wide_get(&server, 20, 50_000);
+    let routes = "return route.custom(function(req)
+        local reply = pools.main:send(req)
+        pools.main:send(req:with { command = 'delete' })
+        return reply end)";
+    let config = format!("limits = {{ client_bytes = '64KiB' }}\n{}", pool(&server.address(), ""));
+    let proxy = start(&config, routes);
+    let mut client = proxy.client();
+    client.send(get);
+    assert_eq!(client.values().unwrap().len(), 20);
 }
 
 #[test]

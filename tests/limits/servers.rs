@@ -190,3 +190,24 @@ fn time_in_the_queue_of_a_server_that_answers_is_bounded_and_not_its_fault() {
     assert_eq!(proxy.metric("shuntly_server_errors_total"), 0.0);
     assert_eq!(proxy.metric("shuntly_server_state_changes_total"), 0.0);
 }
+
+#[test]
+fn a_server_is_not_blamed_for_a_request_that_lingered_on_a_stalled_worker() {
+    let (main, slow) = (Memcached::start(), Memcached::start());
+    let pools = [
+        crate::pool(&slow.address(), "timeout = '60s'").replace("main", "slow"),
+        crate::pool(&main.address(), "timeout = '2s'"),
+    ];
+    let routes = "local spin = route.custom(function() while true do end end)
+        return route.prefix({ slow = pools.slow, spin = spin }, pools.main)";
+    let proxy =
+        crate::start(&format!("limits = {{ lua_time = '2500ms' }}\n{}", pools.join("\n")), routes);
+    let (mut client, mut crowd) = (proxy.client(), proxy.client());
+    assert_eq!([client.get("k"), crowd.get("slow")], [None, None]);
+    slow.process.freeze();
+    crowd.send("get slow\r\n".repeat(8));
+    assert_eq!(client.get("k"), None);
+    client.send("set k 0 0 1\r\n1\r\nget spin\r\n");
+    assert_eq!(client.line(), "STORED");
+    assert_eq!(proxy.metric("shuntly_server_errors_total"), 0.0);
+}

@@ -4,7 +4,7 @@ use crate::rig::*;
 
 /// A module may import only those after it.
 const ORDER: &str = "cli supervisor admin server generation config lua route pool meter \
-    store protocol buffer units logging net clock sys";
+    store protocol buffer units logging net gate clock sys";
 
 /// The first name of each path that starts at the crate's root.
 fn imports(source: &str) -> Vec<&str> {

@@ -43,12 +43,14 @@ pub(super) struct Conversation<'a> {
     decoder: Decoder,
     /// When the server last answered or was first asked; `None` while it owes nothing.
     progressed: Option<Time>,
+    /// The socket did not take all of the last write.
+    is_blocked: bool,
 }
 
 impl<'a> Conversation<'a> {
     pub fn new(link: &'a Shared, stream: Stream) -> Self {
         let (input, decoder) = Default::default();
-        Self { link, stream, input, decoder, progressed: None }
+        Self { link, stream, input, decoder, progressed: None, is_blocked: false }
     }
 
     /// Ready once the connection has failed, or is no longer needed.
@@ -66,7 +68,7 @@ impl<'a> Conversation<'a> {
         }
         self.watch(cx, timer, queue, now)?;
         queue.charge.set(queue.waiting.capacity() * size_of::<(Expected, Owner)>());
-        if queue.closed && self.progressed.is_none() {
+        if queue.closed && queue.waiting.is_empty() && self.progressed.is_none() {
             return Poll::Ready(Ok(()));
         }
         queue.task.get_or_insert_with(|| cx.waker().clone());
@@ -118,10 +120,11 @@ impl<'a> Conversation<'a> {
     /// Whether the output should wait for more requests to join it.
     #[inline]
     fn can_wait(&self, cx: &mut Context<'_>, queue: &mut Queue) -> bool {
-        let Queue { out, waiting, unsent, spell, .. } = queue;
+        let Queue { out, waiting, unsent, lingering, .. } = queue;
         let mut lingers =
-            || self.link.linger.as_ref().is_some_and(|it| it.holds(spell, cx.waker()));
-        (1..LARGE).contains(&out.len())
+            || self.link.linger.as_ref().is_some_and(|it| it.holds(lingering, cx.waker()));
+        !self.is_blocked
+            && (1..LARGE).contains(&out.len())
             && (waiting.len().saturating_sub(*unsent) >= BACKLOG || lingers())
     }
 
@@ -129,10 +132,11 @@ impl<'a> Conversation<'a> {
         if self.can_wait(cx, queue) {
             return Ok(());
         }
-        queue.spell = None;
+        queue.lingering.leave();
         queue.encoder.seal();
         let before = queue.out.written();
-        if queue.out.poll_write(cx, &mut self.stream)?.is_ready() {
+        self.is_blocked = queue.out.poll_write(cx, &mut self.stream)?.is_pending();
+        if !self.is_blocked {
             queue.unsent = 0;
         }
         if queue.out.written() > before {
@@ -149,7 +153,9 @@ impl<'a> Conversation<'a> {
         queue: &mut Queue,
         now: Time,
     ) -> Result<(), Fault> {
-        if queue.waiting.is_empty() && !self.decoder.is_mid_reply() {
+        // The server owes nothing for requests that still linger here.
+        let unasked = if queue.lingering.is_waiting() { queue.unsent } else { 0 };
+        if queue.waiting.len() == unasked && !self.decoder.is_mid_reply() {
             self.progressed = None;
             if timer.is_elapsed() {
                 queue.waiting.shrink_to(64);

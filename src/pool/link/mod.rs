@@ -23,6 +23,7 @@ use super::linger::Linger;
 use super::{Health, Mailbox, Remote};
 use crate::buffer::{Charge, Output};
 use crate::clock::Time;
+use crate::gate::Place;
 use crate::logging::limited;
 use crate::net::Stream;
 use crate::protocol::{Cause, Encoder, Expected, Reply, Request};
@@ -49,8 +50,7 @@ struct Queue {
     task: Option<Waker>,
     /// Clients that send nothing more until the queue has shrunk.
     paused: Vec<Rc<Mailbox>>,
-    /// See [`Linger::holds`].
-    spell: Option<u32>,
+    lingering: Place,
     started: bool,
     closed: bool,
     lacks_meta: bool,
@@ -218,7 +218,8 @@ impl Shared {
         let queue = &mut *self.queue.borrow_mut();
         let written = std::mem::take(&mut queue.out).written();
         queue.encoder.seal();
-        (queue.unsent, queue.spell) = (0, None);
+        queue.unsent = 0;
+        queue.lingering.leave();
         self.linger.iter().for_each(|linger| linger.note_ended(queue.waiting.len()));
         let mut strays = Vec::new();
         for (expected, owner) in queue.waiting.drain(..) {

@@ -44,7 +44,7 @@ enum State {
     Sent(Target),
     /// In a task of its own.
     Called(Option<Rc<Journey>>),
-    /// Waits for room for this many bytes, and is then planned afresh.
+    /// Waits for room for a value of this size, and is then planned afresh.
     Dropped(usize),
     Done(Reply),
 }

@@ -4,7 +4,7 @@
 //! The server connection, which others share, is never made to wait.
 
 use super::{MEMORY_PATIENCE, Pipeline, Slot, State, Target, Turn};
-use crate::buffer::{self, LARGE, Output};
+use crate::buffer::{self, Input, LARGE, Output};
 use crate::clock::Time;
 use crate::logging::{limited, printable};
 use crate::meter::{Event, Outcome};
@@ -92,12 +92,14 @@ impl Pipeline {
     fn keep_if_room(&mut self, index: usize, mut reply: Reply, may_repeat: bool, turn: &Turn<'_>) {
         let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
         let (is_droppable, is_next) = (reply.len() > DROPPABLE, index + turn.unwritten == 0);
-        let is_surplus = self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index);
-        // What a client is about to take is soon freed, so a small one passes whatever the budget.
-        let starved = is_droppable && !buffer::has_room(0) && !(is_next && reply.len() < LARGE);
-        let needs_bytes = match reply.is_failed() && reply.cause == Cause::Memory {
-            true => self.worth_waiting_for(reply.size.unwrap_or(0) as usize, turn.now),
-            false => (starved || (is_droppable && is_surplus && !is_next)).then_some(0),
+        let is_surplus = self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index, 0);
+        let starved = is_droppable && !buffer::has_room(0) && !always_passes(reply.len(), is_next);
+        let needs_bytes = if reply.is_failed() && reply.cause == Cause::Memory {
+            self.worth_waiting_for(reply.size.unwrap_or(0) as usize, turn.now)
+        } else if starved && is_next {
+            self.worth_waiting_for(reply.len(), turn.now)
+        } else {
+            (is_droppable && is_surplus && !is_next).then_some(reply.len())
         };
         if let Some(bytes) =
             needs_bytes.filter(|_| may_repeat && self.can_read_again(index, &reply))
@@ -112,11 +114,11 @@ impl Pipeline {
         self.slots[index].state.fill(State::Done(reply));
     }
 
-    /// The size of a value that its server connection had to skip, unless it will never fit or
-    /// second reads have been in vain for too long.
+    /// The size of a value that there was no memory for, unless it will never fit or second reads
+    /// have been in vain for too long.
     fn worth_waiting_for(&mut self, bytes: usize, now: Time) -> Option<usize> {
         let since = *self.skipping_since.get_or_insert(now);
-        (bytes <= buffer::most_room() && now < since + MEMORY_PATIENCE).then_some(bytes)
+        (footprint(bytes) <= buffer::most_room() && now < since + MEMORY_PATIENCE).then_some(bytes)
     }
 
     /// Whether a second read could not differ through the client's own doing.
@@ -165,10 +167,22 @@ impl Pipeline {
     }
 }
 
+/// The most that a value takes of the budget while it is read. Were a second read to wait for
+/// less, the value could crowd itself out again and again.
+fn footprint(len: usize) -> usize {
+    if len < LARGE { len } else { len + len / 4 + Input::READ_SIZE }
+}
+
+/// What a client is about to take is soon freed, so a small value passes whatever the budget.
+pub(super) fn always_passes(len: usize, is_next: bool) -> bool {
+    is_next && len < LARGE
+}
+
 /// Values behind the first give way sooner, or they could take the memory that it needs and
 /// then wait for it for ever.
-pub(super) fn has_memory(index: usize) -> bool {
-    if index == 0 { buffer::has_room(0) } else { !buffer::is_short() }
+pub(super) fn has_memory(index: usize, len: usize) -> bool {
+    let bound = if index == 0 { buffer::most_room() } else { buffer::limit() / 2 };
+    buffer::used() + footprint(len) <= bound
 }
 
 #[cold]

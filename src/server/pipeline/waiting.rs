@@ -2,9 +2,8 @@
 
 use std::rc::Rc;
 
-use super::replies::has_memory;
+use super::replies::{always_passes, has_memory};
 use super::{Pipeline, Slot, State, Turn};
-use crate::buffer;
 use crate::clock::Time;
 use crate::meter::Outcome;
 use crate::protocol::{Cause, Reply};
@@ -22,10 +21,10 @@ impl Pipeline {
         self.slots[index].state = State::Held { route, replay };
     }
 
-    pub(super) fn drop_for_now(&mut self, index: usize, needs_bytes: usize) {
+    pub(super) fn drop_for_now(&mut self, index: usize, len: usize) {
         self.guard(index);
         self.dropped += 1;
-        self.slots[index].state = State::Dropped(needs_bytes);
+        self.slots[index].state = State::Dropped(len);
     }
 
     /// Starts, in order, the waiting requests whose turn has come.
@@ -34,8 +33,10 @@ impl Pipeline {
         self.run_local(turn);
         let mut index = 0;
         while self.held + self.dropped > 0 && index < self.slots.len() {
-            if let Slot { state: State::Dropped(bytes), request, .. } = &self.slots[index]
-                && (!request.command.retrieves() || (has_memory(index) && buffer::has_room(*bytes)))
+            if let Slot { state: State::Dropped(len), request, .. } = &self.slots[index]
+                && (!request.command.retrieves()
+                    || always_passes(*len, index + turn.unwritten == 0)
+                    || has_memory(index, *len))
                 && self.may_send(turn, index)
                 && !self.must_wait(index)
             {
