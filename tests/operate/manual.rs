@@ -13,6 +13,12 @@ fn pages() -> Vec<PathBuf> {
     [files("docs", "md"), vec![repository("README.md")]].concat()
 }
 
+/// Whether a fresh clone has this file or folder. A checkout also holds what builds left behind.
+fn is_tracked(path: &Path) -> bool {
+    let mut git = Command::new("git");
+    !succeed(git.args(["ls-files", "--"]).arg(path).current_dir(repository(""))).is_empty()
+}
+
 /// The text of each fenced block in this language, with the number of its first line.
 fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
     let (mut lines, mut blocks) = ((1..).zip(page.lines()), Vec::new());
@@ -265,7 +271,7 @@ fn every_link_leads_somewhere_and_the_readme_to_every_page() {
         {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
-            let leads = target.exists()
+            let leads = is_tracked(&target)
                 && (anchor.is_empty() || anchors(&read(target)).contains(&anchor.into()));
             assert!(leads, "{}: {link}", path.display());
         }
@@ -288,12 +294,12 @@ fn every_file_test_and_metric_that_is_mentioned_exists() {
         for (before, word) in words.iter().zip(&words[1..]) {
             let word = word.trim_end_matches('.');
             let exists = if *before == "--test" {
-                repository(&format!("tests/{word}")).is_dir()
-                    || repository(&format!("tests/{word}.rs")).exists()
+                is_tracked(&repository(&format!("tests/{word}")))
+                    || is_tracked(&repository(&format!("tests/{word}.rs")))
             } else if word.starts_with("shuntly_") {
                 code(&metrics).contains(&word)
             } else {
-                !folders.iter().any(|it| word.starts_with(it)) || repository(word).exists()
+                !folders.iter().any(|it| word.starts_with(it)) || is_tracked(&repository(word))
             };
             assert!(exists, "{}: {word}", path.display());
         }
