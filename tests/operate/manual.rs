@@ -16,7 +16,8 @@ fn pages() -> Vec<PathBuf> {
 /// Whether a fresh clone has this file or folder. A checkout also holds what builds left behind.
 fn is_tracked(path: &Path) -> bool {
     let mut git = Command::new("git");
-    !succeed(git.args(["ls-files", "--"]).arg(path).current_dir(repository(""))).is_empty()
+    git.args(["--literal-pathspecs", "ls-files", "--"]).arg(path);
+    !succeed(git.current_dir(repository(""))).is_empty()
 }
 
 /// The text of each fenced block in this language, with the number of its first line.
@@ -294,7 +295,7 @@ fn every_file_test_and_metric_that_is_mentioned_exists() {
         for (before, word) in words.iter().zip(&words[1..]) {
             let word = word.trim_end_matches('.');
             let exists = if *before == "--test" {
-                is_tracked(&repository(&format!("tests/{word}")))
+                is_tracked(&repository(&format!("tests/{word}/main.rs")))
                     || is_tracked(&repository(&format!("tests/{word}.rs")))
             } else if word.starts_with("shuntly_") {
                 code(&metrics).contains(&word)
