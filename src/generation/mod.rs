@@ -75,6 +75,7 @@ impl Generation {
         };
         let routes = generation.compile(&mut Servers::default())?.0;
         generation.outline = routes.outline();
+        generation.warnings.extend(routes.warnings());
         generation.buffer_memory = buffer_memory(&generation.config, routes.all.max_value)?;
         Ok(Arc::new(generation))
     }

@@ -48,12 +48,16 @@ pub struct Routes {
     /// The traits of all routes together, for those that only a function leads to.
     pub all: Traits,
     builder: Rc<Builder>,
-    _sandbox: Option<Sandbox>,
+    sandbox: Option<Sandbox>,
 }
 
 impl Routes {
     pub fn pool(&self, name: &str) -> Option<&Rc<Node>> {
         self.builder.pools.iter().find(|pool| pool.name == name).map(|pool| &pool.node)
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.sandbox.iter().flat_map(Sandbox::warnings).collect()
     }
 
     pub fn outline(&self) -> Option<Outline> {
@@ -87,7 +91,7 @@ pub fn compile(
     if root.traits.forks && !copies.is_empty() {
         root = builder.add(Watch { child: root, copies })?;
     }
-    Ok(Routes { root, all: builder.finish(), builder, _sandbox: sandbox })
+    Ok(Routes { root, all: builder.finish(), builder, sandbox })
 }
 
 impl Script {

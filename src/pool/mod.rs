@@ -5,8 +5,10 @@
 //! way to reach a member.
 
 mod connect;
+mod dial;
 pub mod discovery;
 mod embedded;
+mod endpoint;
 mod health;
 mod keeper;
 mod linger;
@@ -19,7 +21,7 @@ mod server;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use connect::{Endpoint, Remote, Tls};
+pub use endpoint::{Endpoint, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
 pub use keeper::{keep, tend};
 pub use mailbox::Mailbox;

@@ -31,6 +31,8 @@ pub enum Cause {
     Server,
     Busy,
     Memory,
+    /// The server lacks the command, which was therefore not sent.
+    Unsupported,
     /// A route refused it.
     Route,
 }
@@ -45,6 +47,7 @@ impl Cause {
             Self::Server => "server failed",
             Self::Busy => "too many requests in flight to the server",
             Self::Memory => "out of buffer memory",
+            Self::Unsupported => "the server is too old for meta commands",
             Self::Route => "refused",
         }
     }

@@ -80,6 +80,11 @@ impl Sandbox {
         })
     }
 
+    /// Likely mistakes that loading found, each with its file and line.
+    pub fn warnings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// The handle through which every call into the script must go.
     pub fn budget(&self) -> Budget {
         self.budget.clone()

@@ -82,7 +82,7 @@ impl Link {
         now: Time,
     ) -> Option<Reply> {
         if self.0.queue.borrow().lacks_meta && Encoder::needs_meta(request) {
-            return Some(Reply::refused(NO_META, false));
+            return Some(Reply::failed(Cause::Unsupported, false));
         }
         self.push(mailbox, ticket, !request.is_read(), now, |encoder, out| {
             encoder.encode(out, request)

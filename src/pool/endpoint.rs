@@ -1,0 +1,56 @@
+//! How a server is reached.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+
+use crate::net::Address;
+use crate::store::Store;
+
+pub enum Endpoint {
+    Remote(Remote),
+    /// `unplugged` lets a route test take the store down.
+    Embedded {
+        store: Arc<Store>,
+        unplugged: AtomicBool,
+    },
+}
+
+impl Endpoint {
+    pub fn embedded(store: Arc<Store>) -> Arc<Self> {
+        Arc::new(Self::Embedded { store, unplugged: AtomicBool::new(false) })
+    }
+}
+
+/// Two pools that agree on all of this share their connections to the server.
+#[derive(Clone, PartialEq)]
+pub struct Remote {
+    pub address: Address,
+    /// Empty for the system's resolver.
+    pub nameservers: Vec<SocketAddr>,
+    pub timeout: Duration,
+    pub connections: usize,
+    pub max_requests: usize,
+    pub max_bytes: usize,
+    pub tls: Option<Tls>,
+    /// The user name, a space and the password.
+    pub credentials: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Tls {
+    pub connector: TlsConnector,
+    pub name: ServerName<'static>,
+    /// Of the files that the connector was built from.
+    pub fingerprint: u64,
+}
+
+impl PartialEq for Tls {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, self.fingerprint) == (&other.name, other.fingerprint)
+    }
+}
