@@ -1,65 +1,117 @@
-//! The opening of a connection: logging in, and learning what the server speaks.
+//! The opening of a connection: logging in, and learning what the server takes.
+//!
+//! `version` alone cannot tell, since twemproxy passes it on to a memcached. So `mn` follows it,
+//! and a server that does not take that well is asked more on other connections.
 
-use std::io;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::Remote;
+use super::patience::within;
 use crate::net::Stream;
+use crate::protocol::Dialect;
+use crate::protocol::exptime::LONG_AGO;
 
-/// The first release whose meta commands have their final syntax.
-const FIRST_META: [u32; 3] = [1, 6, 10];
+const GREETING: &str = "version\r\nmn\r\n";
+/// Every server answers this, in one line. twemproxy before 0.5 hangs up on `version`.
+const PLAIN_GREETING: &str = "delete shuntly:probe\r\n";
+const GAT: &str = "gat 1 shuntly:probe\r\n";
+const MAX_LINE: u64 = 1024;
 
 pub struct Connection {
     pub stream: Stream,
-    pub speaks_meta: bool,
+    pub dialect: Dialect,
 }
 
+/// A new connection, and a line for each command sent on it. A line is empty if the server hung up.
+type Answers<const N: usize> = (Stream, [String; N]);
+
 impl Remote {
-    /// Connects and waits for an answer to `version`, so that a stalled server is sent no write.
+    /// Connects and waits for an answer, so that a stalled server is sent no client's write.
     pub async fn connect(&self) -> io::Result<Connection> {
         let found = self.locate().await?;
-        tokio::time::timeout(self.timeout, async {
-            let mut stream = self.dial(&found).await?;
+        let (stream, [version, noop]) = self.ask(&found, GREETING).await?;
+        if let Some(dialect) = Dialect::of_answers(&version, &noop) {
+            return Ok(Connection { stream, dialect });
+        }
+        drop(stream);
+        let (plain, [answer]) = self.ask(&found, PLAIN_GREETING).await?;
+        if !["NOT_FOUND", "DELETED", "SERVER_ERROR "].iter().any(|it| answer.starts_with(it)) {
+            return Err(io::Error::other("no answer to the handshake"));
+        }
+        // The first hang-up may have been a restart. Another restart would close `plain` as well.
+        let (stream, [version, noop]) = self.ask(&found, GREETING).await?;
+        if let Some(dialect) = Dialect::of_answers(&version, &noop) {
+            return Ok(Connection { stream, dialect });
+        }
+        drop(stream);
+        let (_, [gat]) = self.ask(&found, GAT).await?;
+        let has_gat = ["END", "VALUE ", "SERVER_ERROR "].iter().any(|it| gat.starts_with(it));
+        Ok(Connection { stream: plain, dialect: Dialect::without_meta(&version, has_gat) })
+    }
+
+    /// Opens a connection, logs in and sends the commands, all within the timeout.
+    async fn ask<const N: usize>(
+        &self,
+        found: &[SocketAddr],
+        commands: &str,
+    ) -> io::Result<Answers<N>> {
+        let asking = async {
+            let mut stream = BufReader::with_capacity(256, self.dial(found).await?);
             if let Some(credentials) = &self.credentials {
-                // memcached takes a set as the login; the expiry keeps other servers from storing it.
-                let login =
-                    format!("set shuntly:login 0 -1 {}\r\n{credentials}\r\n", credentials.len());
-                if exchange(&mut stream, &login).await? != "STORED" {
-                    return Err(refusal("the server refused the user name or password"));
-                }
+                log_in(&mut stream, credentials).await?;
             }
-            let version = exchange(&mut stream, "version\r\n").await?;
-            if version.contains("unauthenticated") {
+            let answers = exchange(&mut stream, commands).await?;
+            if answers.iter().any(|line| line.contains("unauthenticated")) {
                 return Err(refusal("the server requires a user name and password"));
             }
-            Ok(Connection { stream, speaks_meta: speaks_meta(&version) })
-        })
-        .await?
+            Ok((stream.into_inner(), answers))
+        };
+        within(self.timeout, asking).await.ok_or(ErrorKind::TimedOut)?
+    }
+}
+
+async fn log_in(stream: &mut BufReader<Stream>, credentials: &str) -> io::Result<()> {
+    // memcached takes a set as the login; the expiry keeps other servers from storing it.
+    let login =
+        format!("set shuntly:login 0 {LONG_AGO} {}\r\n{credentials}\r\n", credentials.len());
+    match exchange(stream, &login).await? {
+        // A server that wants no login may fail to store it. One that does will say so next.
+        [line] if line == "STORED" || line.starts_with("SERVER_ERROR ") => Ok(()),
+        [line] if line.is_empty() => Err(io::Error::other("no answer to the login")),
+        _ => Err(refusal("the server refused the user name or password")),
     }
 }
 
 fn refusal(reason: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::PermissionDenied, reason)
+    io::Error::new(ErrorKind::PermissionDenied, reason)
 }
 
-/// Sends one command and returns its one-line reply.
-async fn exchange(stream: &mut Stream, command: &str) -> io::Result<String> {
-    stream.write_all(command.as_bytes()).await?;
+async fn exchange<const N: usize>(
+    stream: &mut BufReader<Stream>,
+    commands: &str,
+) -> io::Result<[String; N]> {
+    stream.write_all(commands.as_bytes()).await?;
     stream.flush().await?;
-    let mut line = Vec::with_capacity(128);
-    while !line.contains(&b'\n') {
-        if line.len() > 1024 || stream.read_buf(&mut line).await? == 0 {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "no answer to the handshake"));
+    let mut answers = [const { String::new() }; N];
+    for answer in &mut answers {
+        let mut line = Vec::new();
+        match stream.take(MAX_LINE).read_until(b'\n', &mut line).await {
+            Ok(_) if line.ends_with(b"\n") => {}
+            Ok(_) => break,
+            Err(it)
+                if matches!(it.kind(), ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof) =>
+            {
+                break;
+            }
+            Err(error) => return Err(error),
+        }
+        *answer = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
+        if answer.ends_with("Too many open connections") {
+            return Err(io::Error::other("the server has too many open connections"));
         }
     }
-    Ok(String::from_utf8_lossy(line.trim_ascii_end()).into_owned())
-}
-
-/// An older server would run the value of an `ms` as commands. Other programs get the benefit
-/// of the doubt.
-fn speaks_meta(version: &str) -> bool {
-    let numbers = version.trim_start_matches("VERSION ").split(['.', '-', ' ']);
-    let release: Vec<u32> = numbers.map_while(|number| number.parse().ok()).collect();
-    release.first() != Some(&1) || release.as_slice() >= FIRST_META.as_slice()
+    Ok(answers)
 }

@@ -5,10 +5,11 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::server::is_unanswered;
 use super::{Health, Holder, Mailbox, Server};
 use crate::buffer::Bytes;
 use crate::clock::{Time, ceil_seconds};
-use crate::protocol::{Command, Key, Request};
+use crate::protocol::{Cause, Command, Key, Request};
 
 const PROBE_KEY: &[u8] = b"shuntly:probe";
 /// The wait between probes doubles up to this multiple of `probe_interval`.
@@ -71,21 +72,20 @@ async fn tend_through(server: &Server, health: &Health) -> bool {
         return false;
     }
     let Some(emptied) = flush(server, health).await else { return false };
-    let sound = settle(server, health).await;
-    if sound && down {
+    let Some(is_settled) = settle(server, health).await else { return false };
+    if down {
         health.mark_up(emptied);
     }
-    sound
+    is_settled
 }
 
 /// Does real work, since a stalled server may still answer `version`. The item expires at once.
 async fn probe(server: &Server) -> bool {
     let key = Key::new(PROBE_KEY);
     let write = Request::store(Command::Set, key.clone(), Bytes::copy(b"1"), 0, -1);
-    // A full server that may not evict refuses the write and is still fit to be read.
-    let written = server.exchange(&write).await;
-    (!written.is_failed() || written.cause == crate::protocol::Cause::Server)
-        && !server.exchange(&Request::new(Command::Get, key)).await.is_failed()
+    // A full server may refuse the write, and a proxy may fail this one key. Both serve the rest.
+    !is_unanswered(&server.exchange(&write).await)
+        && !is_unanswered(&server.exchange(&Request::new(Command::Get, key)).await)
 }
 
 /// Delivers the flush that is owed, if any. Returns whether the server is now empty, or `None`
@@ -95,7 +95,7 @@ async fn flush(server: &Server, health: &Health) -> Option<bool> {
     let Some(at) = health.update(|state| state.flush_owed.take()) else { return Some(false) };
     let delay = ceil_seconds(Duration::from_micros(at.micros_since(Time::now())));
     let reply = server.exchange_flush(delay).await;
-    if reply.is_failed() {
+    if is_unanswered(&reply) {
         health.owe_flush(at);
         return None;
     }
@@ -109,12 +109,14 @@ async fn flush(server: &Server, health: &Health) -> Option<bool> {
 }
 
 /// One pass over the log. What is added meanwhile is owed, and so not served, until the next.
-async fn settle(server: &Server, health: &Health) -> bool {
+/// Returns whether the server took every delete, or `None` if it failed.
+async fn settle(server: &Server, health: &Health) -> Option<bool> {
+    let mut took_all = true;
     health.update(|state| state.log.start_pass());
     loop {
         let batch = health.update(|state| state.next_batch(BATCH));
         if batch.is_empty() {
-            return true;
+            return Some(took_all);
         }
         let mailbox = Rc::new(Mailbox::default());
         for (ticket, (key, _)) in (0..).zip(&batch) {
@@ -127,8 +129,9 @@ async fn settle(server: &Server, health: &Health) -> bool {
         for _ in 0..batch.len() {
             let (ticket, reply) = mailbox.next().await;
             let (key, version) = &batch[ticket as usize];
-            if reply.is_failed() {
-                sound = false;
+            // A server that cannot be sent the key cannot serve it either.
+            if reply.is_failed() && reply.cause != Cause::Unsupported {
+                (took_all, sound) = (false, sound && !is_unanswered(&reply));
                 continue;
             }
             // The stand-ins come to owe the key before this server may take a newer write.
@@ -137,7 +140,7 @@ async fn settle(server: &Server, health: &Health) -> bool {
         }
         health.settled.notify_waiters();
         if !sound {
-            return false;
+            return None;
         }
     }
 }

@@ -15,6 +15,7 @@ mod linger;
 mod link;
 mod mailbox;
 mod missed;
+mod patience;
 pub mod placement;
 mod server;
 

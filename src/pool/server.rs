@@ -12,16 +12,22 @@ use std::time::Duration;
 use super::health::Standing;
 use super::linger::Linger;
 use super::link::Link;
-use super::{Endpoint, Health, Mailbox, Member, embedded};
+use super::patience::within;
+use super::{Endpoint, Health, Mailbox, Member, Remote, embedded};
 use crate::clock::{self, Time};
 use crate::protocol::{Cause, Key, Reply, Request, exptime};
 use crate::store::Store;
+
+/// So many hang-ups in a row on `flush_all` are a refusal. The first may be an idle connection's.
+const FLUSH_TRIES: usize = 3;
 
 pub struct Server {
     pub health: Arc<Health>,
     endpoint: Arc<Endpoint>,
     /// Empty for an embedded store.
     links: Box<[Link]>,
+    /// `flush_all` has a connection of its own, since memcached's proxy may hang up on it.
+    flusher: Option<Link>,
 }
 
 impl Server {
@@ -30,13 +36,14 @@ impl Server {
         health: Arc<Health>,
         linger: Option<&Rc<Linger>>,
     ) -> Self {
-        let links = match &*endpoint {
-            Endpoint::Embedded { .. } => Box::default(),
-            Endpoint::Remote(remote) => (0..remote.connections)
-                .map(|_| Link::new(remote.clone(), health.clone(), linger.cloned()))
-                .collect(),
+        let link = |remote: &Remote| Link::new(remote.clone(), health.clone(), linger.cloned());
+        let (links, flusher) = match &*endpoint {
+            Endpoint::Embedded { .. } => Default::default(),
+            Endpoint::Remote(remote) => {
+                ((0..remote.connections).map(|_| link(remote)).collect(), Some(link(remote)))
+            }
         };
-        Self { health, endpoint, links }
+        Self { health, endpoint, links, flusher }
     }
 
     /// The store, if this is an embedded pool's.
@@ -100,14 +107,20 @@ impl Server {
     }
 
     pub(super) async fn exchange_flush(&self, delay: i32) -> Reply {
-        let Some(link) = self.links.first() else {
+        let Some(link) = &self.flusher else {
             return self.on_store(|store| embedded::flush(store, delay, Time::now().seconds()));
         };
         let mailbox = Rc::default();
-        match link.flush_all(delay, &mailbox) {
-            Some(refusal) => refusal,
-            None => mailbox.next().await.1,
+        for _ in 0..FLUSH_TRIES {
+            let reply = match link.flush_all(delay, &mailbox) {
+                Some(refusal) => refusal,
+                None => mailbox.next().await.1,
+            };
+            if !(reply.is_failed() && reply.cause == Cause::Closed) {
+                return reply;
+            }
         }
+        Reply::failed(Cause::Unsupported, false)
     }
 
     /// Sends the request if the server may be trusted with its key.
@@ -136,7 +149,7 @@ impl Server {
             mailbox.listen(cx.waker());
             if self.pauses(key, &mailbox) { Poll::Pending } else { Poll::Ready(()) }
         });
-        let _ = tokio::time::timeout(self.patience(), room).await;
+        within(self.patience(), room).await;
     }
 
     fn patience(&self) -> Duration {
@@ -159,10 +172,10 @@ impl Server {
                 settled.await;
             }
         };
-        tokio::time::timeout(self.patience(), wait).await.unwrap_or(false)
+        within(self.patience(), wait).await.unwrap_or(false)
     }
 
-    /// `flush_all`. A server that misses it gets it before it serves again.
+    /// `flush_all`. A server that misses it gets it before it serves again, unless it refused.
     pub async fn flush(&self, delay: i32) -> Reply {
         let seconds = exptime::remaining(delay, clock::unix_seconds).unwrap_or(0);
         let at = Time::now() + Duration::from_secs(seconds.into());
@@ -170,11 +183,16 @@ impl Server {
             true => self.exchange_flush(delay).await,
             false => Reply::failed(Cause::Down, false),
         };
-        if reply.is_failed() {
+        if is_unanswered(&reply) {
             self.health.owe_flush(at);
         }
         reply
     }
+}
+
+/// Whether it failed for want of a working server, and not because the server refused it.
+pub(super) fn is_unanswered(reply: &Reply) -> bool {
+    reply.is_failed() && !matches!(reply.cause, Cause::Server | Cause::Unsupported)
 }
 
 /// A thread's servers, so that pools and generations with the same endpoint share connections.

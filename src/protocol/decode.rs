@@ -9,12 +9,17 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use memchr::memchr;
 
-use super::{Cause, Key, MAX_KEY, Reply, Status, TOO_LARGE, Verb, Words, signed, unsigned};
+use super::audit::{Audit, Finding};
+use super::gather::Gather;
+use super::{
+    Cause, Dialect, Key, MAX_KEY, NO_MEMORY, NOT_A_NUMBER, Reply, Status, TOO_LARGE, Verb, Words,
+    signed, unsigned,
+};
 use crate::buffer::{Bytes, Input};
 
 const MAX_LINE: usize = 1024;
 /// No memcached stores more, so a longer value is a lie.
-const MAX_VALUE: usize = 1 << 30;
+pub(super) const MAX_VALUE: usize = 1 << 30;
 /// Small values that come together share a buffer of this size, which is all that one can pin.
 const SHARED_COPY: usize = 2 << 10;
 const SMALL_VALUE: u64 = 512;
@@ -46,21 +51,40 @@ impl Expected {
         &self.key
     }
 
-    pub fn is_meta(&self) -> bool {
-        matches!(self.shape, Shape::Meta(_))
+    /// Whether its key stands in the line of the request before it.
+    pub fn is_merged(&self) -> bool {
+        self.merged
+    }
+
+    pub fn is_flush(&self) -> bool {
+        self.shape == Shape::Flushed
     }
 }
 
 #[derive(Default)]
 pub struct Decoder {
-    /// Some keys of a get are answered and its `END` is still to come.
-    mid_get: bool,
+    get: Gather,
     wanted: usize,
     skip: usize,
     starved: bool,
+    can_audit: bool,
+    audit: Option<Audit>,
+    /// While the replies that an audit has counted are read; see [`Finding::goes_on`].
+    audited: Option<VecDeque<bool>>,
 }
 
 impl Decoder {
+    pub fn new(dialect: Dialect) -> Self {
+        Self { can_audit: dialect.version, ..Self::default() }
+    }
+
+    /// Whether an error has left it open which reply is whose. The caller must then send
+    /// [`super::Encoder::end_audit`], and no request until this is false again.
+    #[inline]
+    pub fn is_auditing(&self) -> bool {
+        self.audit.is_some()
+    }
+
     /// The size of the incomplete reply at the front of the input, or 0 if it is not known.
     pub fn wanted(&self) -> usize {
         self.wanted
@@ -68,7 +92,7 @@ impl Decoder {
 
     /// Whether the server owes bytes even if no request is waiting.
     pub fn is_mid_reply(&self) -> bool {
-        self.mid_get || self.skip > 0
+        self.get.is_open || self.skip > 0 || self.is_auditing()
     }
 
     /// Fails the incomplete reply, for which there is no memory, and skips its value.
@@ -91,39 +115,93 @@ impl Decoder {
             if input.len() < self.wanted.max(1) {
                 return Ok(());
             }
+            if self.is_auditing() && !self.go_on_auditing(input, waiting, &mut deliver)? {
+                return Ok(());
+            }
             self.take_hits(input, waiting, &mut deliver);
-            let Some(end) = memchr(b'\n', &input[..input.len().min(MAX_LINE)]) else {
-                return if input.len() < MAX_LINE { Ok(()) } else { Err(Garbled) };
+            let Some(line) = first_line(input)? else { return Ok(()) };
+            let head = line.len() + 2;
+            let shape = match waiting.front() {
+                _ if self.get.is_open => Shape::Values,
+                Some((front, _)) => front.shape,
+                // The answer to the audit's `version`.
+                None if self.audited.take().is_some() => {
+                    input.consume(head);
+                    continue;
+                }
+                None => return Err(Garbled),
             };
-            let line = input[..end].strip_suffix(b"\r").ok_or(Garbled)?;
-            let front = waiting.front().map(|(expected, _)| expected);
-            let (missed, mut reply, value_len) = match front.map(|expected| expected.shape) {
-                shape if self.mid_get || shape == Some(Shape::Values) => {
-                    let Some(header) = line.strip_prefix(b"VALUE ") else {
-                        let reply = if line == b"END" { Some(Reply::miss()) } else { error(line) };
-                        self.end_get(reply.ok_or(Garbled)?, waiting, &mut deliver);
-                        input.consume(end + 1);
-                        continue;
-                    };
-                    self.value_header(header, waiting).ok_or(Garbled)?
-                }
-                _ => {
-                    let (reply, value_len) = answer(front.ok_or(Garbled)?, line).ok_or(Garbled)?;
-                    (0, reply, value_len)
-                }
+            if is_error(line) {
+                let len = self.take_error(line, shape, waiting, &mut deliver)?;
+                input.consume(len);
+                continue;
+            } else if shape == Shape::Values && line == b"END" {
+                self.get.end(Reply::miss(), waiting, &mut deliver);
+                input.consume(head);
+                continue;
+            }
+            let (index, (mut reply, value_len)) = match shape {
+                Shape::Values => self.value_header(line, waiting).ok_or(Garbled)?,
+                _ => (0, answer(&waiting[0].0, line).ok_or(Garbled)?),
             };
             match value_len {
-                None => input.consume(end + 1),
-                Some(len) if !self.value(input, end + 1, len, &mut reply)? => return Ok(()),
+                None => input.consume(head),
+                Some(len) if !self.value(input, head, len, &mut reply)? => return Ok(()),
                 Some(_) => {}
             }
-            for (_, owner) in (0..missed).filter_map(|_| waiting.pop_front()) {
-                deliver(owner, Reply::miss());
-            }
-            let (expected, owner) = waiting.pop_front().ok_or(Garbled)?;
-            self.mid_get = expected.shape == Shape::Values;
-            deliver(owner, reply);
+            let owner = match shape {
+                Shape::Values => self.get.take(index, waiting),
+                _ => waiting.pop_front().map(|(_, owner)| owner),
+            };
+            deliver(owner.ok_or(Garbled)?, reply);
         }
+    }
+
+    /// Delivers an error or begins an audit. Returns how much of the input that used.
+    #[cold]
+    fn take_error<T>(
+        &mut self,
+        line: &[u8],
+        shape: Shape,
+        waiting: &mut VecDeque<(Expected, T)>,
+        deliver: &mut impl FnMut(T, Reply),
+    ) -> Result<usize, Garbled> {
+        let reply = error(line).ok_or(Garbled)?;
+        // These are common, and only ever the whole reply to a write.
+        let is_plain = shape != Shape::Values
+            && [TOO_LARGE, NO_MEMORY, NOT_A_NUMBER].iter().any(|it| it.as_bytes() == line);
+        if self.can_audit && self.audited.is_none() && !is_plain {
+            self.audit = Some(Audit::default());
+            return Ok(0);
+        } else if self.audited.as_mut().and_then(VecDeque::pop_front) == Some(true) {
+            self.get.open(waiting);
+            self.get.error = Some(reply);
+        } else {
+            self.get.end(reply, waiting, deliver);
+        }
+        Ok(line.len() + 2)
+    }
+
+    /// Returns whether the audit is over, and then fails the requests whose replies are lost.
+    #[cold]
+    fn go_on_auditing<T>(
+        &mut self,
+        input: &mut Input,
+        waiting: &mut VecDeque<(Expected, T)>,
+        deliver: &mut impl FnMut(T, Reply),
+    ) -> Result<bool, Garbled> {
+        let audit = self.audit.get_or_insert_default();
+        let Some(Finding { lost, skip, goes_on }) = audit.scan(input, waiting, self.get.is_open)?
+        else {
+            return Ok(false);
+        };
+        // The error may be another request's, so it is no verdict on these.
+        let value = first_line(input)?.and_then(|line| line.strip_prefix(b"SERVER_ERROR "));
+        let failure = Reply { value: value.map(Bytes::copy), ..Reply::failed(Cause::Server, true) };
+        (0..lost).for_each(|_| self.get.end(failure.clone(), waiting, deliver));
+        input.consume(skip);
+        (self.audit, self.audited) = (None, Some(goes_on));
+        Ok(true)
     }
 
     /// The usual case, in one pass: whole small values, each for the very next key. Anything else
@@ -138,55 +216,38 @@ impl Decoder {
         let mut rest = &input[..];
         // Neighbours share one copy. `run` is how far from the input's end that copy starts.
         let (mut copy, mut run) = (Bytes::default(), 0usize);
-        while let Some((next, _)) = waiting.front()
+        while let Some(next) = self.get.next(waiting)
             && next.shape == Shape::Values
-            && (next.merged || !self.mid_get)
             && !self.starved
             && let Some((mut reply, len, data)) = small_hit(rest, &next.key)
-            && let Some((_, owner)) = waiting.pop_front()
+            && let Some(owner) = self.get.take_next(waiting)
         {
             if run.checked_sub(data.len()).is_none_or(|start| start + len > copy.len()) {
                 (copy, run) = (Bytes::copy(&data[..data.len().min(SHARED_COPY)]), data.len());
             }
             let start = run - data.len();
             reply.value = Some(copy.slice(start..start + len));
-            (rest, self.mid_get, self.wanted) = (&data[len + 2..], true, 0);
+            (rest, self.wanted) = (&data[len + 2..], 0);
             deliver(owner, reply);
         }
         input.consume(input.len() - rest.len());
     }
 
-    /// Gives every key of the get that is still waiting the same reply.
-    #[inline]
-    fn end_get<T>(
-        &mut self,
-        reply: Reply,
-        waiting: &mut VecDeque<(Expected, T)>,
-        deliver: &mut impl FnMut(T, Reply),
-    ) {
-        let mut first = !std::mem::take(&mut self.mid_get);
-        while let Some((_, owner)) = waiting.pop_front_if(|(next, _)| first || next.merged) {
-            first = false;
-            deliver(owner, reply.clone());
-        }
-    }
-
-    /// How many keys the server passed over to reach this one, the reply and its length.
+    /// The index of the request that a `VALUE` line answers, the reply and its length.
     #[inline]
     fn value_header<T>(
-        &self,
-        header: &[u8],
-        waiting: &VecDeque<(Expected, T)>,
-    ) -> Option<(usize, Reply, Option<usize>)> {
+        &mut self,
+        line: &[u8],
+        waiting: &mut VecDeque<(Expected, T)>,
+    ) -> Option<(usize, (Reply, Option<usize>))> {
+        let header = line.strip_prefix(b"VALUE ")?;
         let (key, rest) = header.split_at(memchr(b' ', header)?);
-        let (missed, _) = (waiting.iter().enumerate())
-            .take_while(|(index, (next, _))| next.merged || (*index == 0 && !self.mid_get))
-            .find(|(_, (next, _))| *next.key == *key)?;
+        let index = self.get.find(key, waiting)?;
         let mut words = Words(rest);
         let mut reply = Reply { flags: unsigned(words.next()?)?, ..Reply::default() };
         let len = unsigned(words.next()?)?;
         reply.cas = words.next().map_or(Some(0), unsigned)?;
-        Some((missed, reply, Some(len)))
+        Some((index, (reply, Some(len))))
     }
 
     /// Moves the value that follows a line into the reply. `false` until all of it is here.
@@ -220,6 +281,16 @@ impl Decoder {
     }
 }
 
+/// The first line without its end, once all of it is here.
+#[inline]
+pub(super) fn first_line(input: &[u8]) -> Result<Option<&[u8]>, Garbled> {
+    match memchr(b'\n', &input[..input.len().min(MAX_LINE)]) {
+        Some(end) => input[..end].strip_suffix(b"\r").map(Some).ok_or(Garbled),
+        None if input.len() < MAX_LINE => Ok(None),
+        None => Err(Garbled),
+    }
+}
+
 /// The hit on this key at the front of the input, its value's length, and the input from there on.
 #[inline(always)]
 fn small_hit<'a>(input: &'a [u8], key: &[u8]) -> Option<(Reply, usize, &'a [u8])> {
@@ -248,8 +319,9 @@ fn field(input: &[u8]) -> Option<(u64, &[u8])> {
 #[inline]
 fn answer(expected: &Expected, line: &[u8]) -> Option<(Reply, Option<usize>)> {
     let status = match (expected.shape, line) {
-        (Shape::Meta(verb), _) => {
-            return meta(verb, &expected.key, line).or_else(|| Some((error(line)?, None)));
+        (Shape::Meta(verb), _) => return meta(verb, &expected.key, line),
+        (Shape::Flushed, b"ERROR") => {
+            return Some((Reply::failed(Cause::Unsupported, false), None));
         }
         (Shape::Stored, b"STORED")
         | (Shape::Deleted, b"DELETED")
@@ -263,21 +335,28 @@ fn answer(expected: &Expected, line: &[u8]) -> Option<(Reply, Option<usize>)> {
         (Shape::Number, _) if unsigned::<u64>(line.trim_ascii_end()).is_some() => {
             return Some((Reply::saying(Status::Ok, line.trim_ascii_end()), None));
         }
-        _ => return Some((error(line)?, None)),
+        _ => return None,
     };
     Some((Reply::new(status), None))
 }
 
 /// A bare `ERROR` is not among these: the server may have run a data block as commands.
-#[cold]
+#[inline]
+pub(super) fn is_error(line: &[u8]) -> bool {
+    line.starts_with(b"SERVER_ERROR ") || line.starts_with(b"CLIENT_ERROR ")
+}
+
 fn error(line: &[u8]) -> Option<Reply> {
     if line.contains(&b'\r') {
         None
     } else if line.starts_with(b"CLIENT_ERROR ") || line == TOO_LARGE.as_bytes() {
         Some(Reply::saying(Status::Error, line))
     } else {
-        let message = Bytes::copy(line.strip_prefix(b"SERVER_ERROR ")?);
-        Some(Reply { value: Some(message), ..Reply::failed(Cause::Server, true) })
+        let message = line.strip_prefix(b"SERVER_ERROR ")?;
+        // Another shuntly says this of the servers behind it, of which some may have taken it.
+        let lacks = message == Cause::Unsupported.message().as_bytes();
+        let cause = if lacks { Cause::Unsupported } else { Cause::Server };
+        Some(Reply { value: Some(Bytes::copy(message)), ..Reply::failed(cause, true) })
     }
 }
 

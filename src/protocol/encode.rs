@@ -4,23 +4,30 @@
 
 use super::decode::{Expected, Shape};
 use super::meta::{bit, bits};
-use super::{Command, Key, Request, Verb, render};
+use super::{Command, Dialect, Key, Request, Verb, exptime, render};
 use crate::buffer::Output;
 
 /// Keeps a merged line well inside the server's 16 KiB read buffer.
 const MOST_MERGED_BYTES: usize = 8 << 10;
+/// How many gets go on lines of their own after an audit.
+const GETS_APART: u32 = 1024;
 
 #[derive(Default)]
 pub struct Encoder {
     /// The output ends in an unsent get: whether it is a `gets`, and its length.
     open_get: Option<(bool, usize)>,
+    gets_apart: u32,
+    dialect: Dialect,
 }
 
 impl Encoder {
-    /// Whether the request can only be sent as a meta command.
+    pub fn new(dialect: Dialect) -> Self {
+        Self { dialect, ..Self::default() }
+    }
+
     #[inline]
-    pub fn needs_meta(request: &Request) -> bool {
-        request.meta.verb.is_some() || !request.key.is_text()
+    pub fn dialect(&self) -> &Dialect {
+        &self.dialect
     }
 
     /// Call before the output is written: a line on its way cannot take more keys.
@@ -51,12 +58,25 @@ impl Encoder {
             }
             out.put(&request.key);
             out.put(b"\r\n");
-            self.open_get = Some((request.wants_token, len.unwrap_or(0) + request.key.len() + 1));
+            if self.gets_apart > 0 {
+                self.gets_apart -= 1;
+            } else if self.dialect.merged_gets {
+                self.open_get =
+                    Some((request.wants_token, len.unwrap_or(0) + request.key.len() + 1));
+            }
             Shape::Values
         } else {
-            classic(out, request)
+            classic(out, request, &self.dialect)
         };
         Expected { shape, merged, key: request.key.clone() }
+    }
+
+    /// Asks for the answer that ends a [`super::Decoder`]'s audit.
+    pub fn end_audit(&mut self, out: &mut Output) {
+        self.seal();
+        // More errors are likely, and in a merged get each would fail other clients' keys too.
+        self.gets_apart = GETS_APART;
+        out.put(b"version\r\n");
     }
 
     pub fn flush_all(&mut self, out: &mut Output, delay: i32) -> Expected {
@@ -76,7 +96,7 @@ fn in_meta_form(out: &mut Output, request: &Request) -> Shape {
 }
 
 #[inline(never)]
-fn classic(out: &mut Output, request: &Request) -> Shape {
+fn classic(out: &mut Output, request: &Request, dialect: &Dialect) -> Shape {
     let command = request.command;
     if command.retrieves() {
         out.put_field(if request.wants_token { b"gats " } else { b"gat " }, request.ttl);
@@ -104,7 +124,8 @@ fn classic(out: &mut Output, request: &Request) -> Shape {
         }
         _ => {
             out.put_field(b" ", request.flags);
-            out.put_field(b" ", request.ttl);
+            let is_refused = request.ttl < 0 && dialect.is_twemproxy;
+            out.put_field(b" ", if is_refused { exptime::LONG_AGO } else { request.ttl });
             out.put_field(b" ", request.value.len());
             if command == Command::Cas {
                 out.put_field(b" ", request.cas);

@@ -2,6 +2,8 @@
 //! and more is a Unix time. The wall clock is asked for only in that last case.
 
 pub const MOST_RELATIVE: i32 = 30 * 24 * 60 * 60;
+/// A time in 1970, which means now to a server that refuses negative numbers.
+pub const LONG_AGO: i32 = MOST_RELATIVE + 1;
 
 /// The seconds left, at least 0, or `None` for an item that never expires.
 pub fn remaining(exptime: i32, unix_now: impl FnOnce() -> i64) -> Option<u32> {

@@ -3,12 +3,15 @@
 //! Classic, meta and binary commands all become one `Request`, with one key each. Its [`Form`]
 //! remembers how the client wants to be answered, and never reaches a route or a server.
 
+mod audit;
 pub mod binary;
 mod classic;
 mod decode;
+mod dialect;
 mod encode;
 pub mod exptime;
 mod frame;
+mod gather;
 mod key;
 mod meta;
 mod render;
@@ -19,6 +22,7 @@ mod tests;
 pub mod udp;
 
 pub use decode::{Decoder, Expected};
+pub use dialect::Dialect;
 pub use encode::Encoder;
 pub use frame::{Control, Form, Frame, Limits, Parser, Style};
 pub use key::Key;

@@ -47,7 +47,7 @@ impl Cause {
             Self::Server => "server failed",
             Self::Busy => "too many requests in flight to the server",
             Self::Memory => "out of buffer memory",
-            Self::Unsupported => "the server is too old for meta commands",
+            Self::Unsupported => "the server does not support this command or key",
             Self::Route => "refused",
         }
     }

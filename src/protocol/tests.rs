@@ -1,11 +1,12 @@
 //! The parsers at every split point, on sound streams and on seeded damage to them.
 
 mod checks;
+mod pairing;
 
 use fastrand::Rng;
 
-use super::{Frame, Status};
-use checks::{frames, replies, requests};
+use super::{Frame, Reply, Status};
+use checks::{frames, requests};
 
 const CLASSIC: &[u8] = b"get a\r\ngets  a b  c \ngat -1 a b\r\nset a 1 2 4 noreply\r\n\r\n\r\n\r\n\
     cas a 0 0 0 9\r\n\r\nadd a x 0 2\r\nmn\r\nappend a 0 0 1\r\nabc\r\nincr a 1\r\ntouch a 5\r\n\
@@ -20,6 +21,12 @@ const ANSWERED: &[u8] =
     b"VALUE a 1 5\r\nEND\r\n\r\nVALUE a 1 0\r\n\r\nEND\r\nVALUE a 0 1 7\r\nx\r\nEND\r\n\
     END\r\nSTORED\r\nNOT_FOUND\r\nSERVER_ERROR busy\r\n12 \r\nVA 2 t-1 c9 ka W\r\nhi\r\nEN kb\r\n\
     EX c0\r\nHD\r\nCLIENT_ERROR no\r\nME a exp=-1 la=0\r\nEND\r\n";
+
+/// The replies to [`checks::ASKED`], each error taken as one.
+fn replies<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Reply>, bool) {
+    let (replies, sound) = checks::replies(checks::ASKED, false, reads);
+    (replies.into_values().collect(), sound)
+}
 
 fn binary() -> Vec<u8> {
     let packet = |(opcode, extras, key, value): (u8, u8, &str, usize)| {
@@ -161,7 +168,8 @@ fn damaged_streams_parse_alike_however_they_are_cut() {
         for stream in client_streams() {
             checks::client_stream(&damaged(&stream, &mut random), step);
         }
-        checks::server_stream(&damaged(ANSWERED, &mut random), step);
+        let audited = [ANSWERED, b"VERSION 1.6.45\r\n"].concat();
+        checks::server_stream(&damaged(&audited, &mut random), step);
     }
 }
 

@@ -7,6 +7,7 @@ mod access;
 mod adoption;
 mod authority;
 mod libraries;
+mod pipelined;
 mod program;
 mod servers;
 mod tls;

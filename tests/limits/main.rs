@@ -42,7 +42,7 @@ fn in_front_of(server: &Memcached, settings: &str) -> Proxy {
     start(&format!("{settings}\n{}", pool(&server.address(), "timeout = '20s'")), "")
 }
 
-/// Starts a server that answers `version` and gives every other line to `serve`. Returns its address.
+/// Starts a server that answers the handshake and gives every other line to `serve`. Returns its address.
 fn fake(serve: impl Fn(&str, &mut TcpStream) -> io::Result<()> + Send + Sync + 'static) -> String {
     let (listener, serve) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(serve));
     let address = listener.local_addr().unwrap().to_string();
@@ -53,6 +53,7 @@ fn fake(serve: impl Fn(&str, &mut TcpStream) -> io::Result<()> + Send + Sync + '
                 stream.set_nodelay(true)?;
                 BufReader::new(stream.try_clone()?).lines().try_for_each(|line| match &*line? {
                     "version" => stream.write_all(b"VERSION 1.6.45\r\n"),
+                    "mn" => stream.write_all(b"MN\r\n"),
                     line => serve(line, &mut stream),
                 })
             });

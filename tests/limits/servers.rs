@@ -106,7 +106,7 @@ fn drip(stream: &mut TcpStream, bytes: &[u8]) -> io::Result<()> {
 }
 
 #[test]
-fn a_dripped_reply_is_served_unless_it_outlasts_the_timeout() {
+fn a_dripped_reply_is_served_unless_it_outlasts_four_timeouts() {
     let proxy = liar(|stream| drip(stream, b"VALUE bad 0 4\r\nslow\r\nEND\r\n"));
     assert_eq!(proxy.client().get("bad").unwrap(), "slow");
     let endless = [b"VALUE bad 0 60000\r\n", &[b'x'; 60_000][..]].concat();
@@ -159,9 +159,16 @@ fn probes_back_off_to_eight_intervals_and_traffic_adds_none() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let settings = format!("timeout = '20s'\nmax_failures = 1\nprobe_interval = '{INTERVAL:?}'");
     let proxy = start(&pool(&listener.local_addr().unwrap().to_string(), &settings), "");
-    // Each wait begins with the close, which follows the time taken here.
+    // Each wait begins with the refusal, which follows the time taken here.
     let server = std::thread::spawn(move || {
-        Vec::from_iter(listener.incoming().take(WAITS.len() + 1).map(|_| Instant::now()))
+        let refuse = |mut stream: TcpStream| {
+            let came = Instant::now();
+            stream.write_all(b"ERROR Too many open connections\r\n").unwrap();
+            (came, stream)
+        };
+        let refused =
+            Vec::from_iter(listener.incoming().flatten().take(WAITS.len() + 1).map(refuse));
+        Vec::from_iter(refused.into_iter().map(|(came, _)| came))
     });
     let mut client = proxy.client();
     wait_until("the probes have come", || {

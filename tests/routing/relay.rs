@@ -20,7 +20,7 @@ pub enum Fault {
     Cut,
     /// Requests are held, and delivered when the fault ends.
     Stalled,
-    /// The same, except for `version`.
+    /// The same, except for the handshake.
     OnlyVersion,
     /// Requests are carried out, and their replies held.
     Mute,
@@ -165,7 +165,7 @@ async fn pass_requests(
         let block = &buffer[..len];
         transcript.lock().unwrap().extend(block);
         let passes = |fault| match fault {
-            Fault::OnlyVersion => block == b"version\r\n",
+            Fault::OnlyVersion => block == b"version\r\nmn\r\n",
             fault => fault != Fault::Stalled,
         };
         until(&mut faults, passes).await;

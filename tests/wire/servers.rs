@@ -75,6 +75,8 @@ fn servers_hear_only_canonical_commands() {
         ("mg a q Oab t T9 P L v\n", "mg a t T9 v k|"),
         ("ms a 1 q k ME v T0 Oab|x|", "ms a 1 T0 ME|x|"),
         ("ma a M- q D02|", "ma a D2 MD|"),
+        // It opens a connection of its own, and keeps it.
+        ("flush_all|", "version|mn|flush_all|"),
         ("flush_all 0 noreply|", "flush_all|"),
         ("version|mn|verbosity 1|stats|bogus|mg a z|set a x 0 2|hi|set a 0 0 1|abc|", ""),
         (&format!("get a {}|", "x".repeat(251)), ""),

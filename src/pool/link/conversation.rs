@@ -1,20 +1,17 @@
 //! A link's open connection: reads replies, writes the queue and keeps the one deadline.
 
 use std::io;
-use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
-use tokio::time::Sleep;
-
+use super::deadline::Deadline;
+use super::records::Records;
 use super::{Owner, Queue, Shared};
 use crate::buffer::{Input, LARGE};
 use crate::clock::Time;
 use crate::net::Stream;
-use crate::protocol::{Cause, Decoder, Expected};
+use crate::protocol::{Cause, Decoder, Dialect};
 
-/// A server that keeps answering is given up on once a request has waited this many timeouts.
-const MOST_TIMEOUTS: u32 = 4;
 /// With this many requests unanswered, the server has work in hand. Further small ones wait for
 /// its answers and then leave together, which saves both sides system calls.
 const BACKLOG: usize = 16;
@@ -41,34 +38,43 @@ pub(super) struct Conversation<'a> {
     pub stream: Stream,
     input: Input,
     decoder: Decoder,
-    /// When the server last answered or was first asked; `None` while it owes nothing.
-    progressed: Option<Time>,
+    deadline: Deadline,
     /// The socket did not take all of the last write.
     is_blocked: bool,
 }
 
 impl<'a> Conversation<'a> {
-    pub fn new(link: &'a Shared, stream: Stream) -> Self {
-        let (input, decoder) = Default::default();
-        Self { link, stream, input, decoder, progressed: None, is_blocked: false }
+    pub fn new(link: &'a Shared, stream: Stream, dialect: Dialect) -> Self {
+        let (decoder, deadline) = (Decoder::new(dialect), Deadline::new(link.remote.timeout));
+        Self { link, stream, input: Input::default(), decoder, deadline, is_blocked: false }
+    }
+
+    /// Whether the end of the connection counts against the server.
+    pub fn is_to_blame(&self, cause: Cause) -> bool {
+        let waiting = &self.link.queue.borrow().waiting;
+        match cause {
+            Cause::Busy => false,
+            // A server may close when it is idle, after an error, or to refuse `flush_all`.
+            Cause::Closed => {
+                !self.decoder.is_auditing() && !waiting.iter().all(|(next, _)| next.is_flush())
+            }
+            Cause::Timeout => !waiting.is_empty(),
+            _ => true,
+        }
     }
 
     /// Ready once the connection has failed, or is no longer needed.
-    pub fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        timer: Pin<&mut Sleep>,
-    ) -> Poll<Result<(), Fault>> {
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         let queue = &mut *self.link.queue.borrow_mut();
         let now = Time::now();
         self.read(cx, queue, now)?;
-        self.write(cx, queue)?;
+        self.write(cx, queue, now)?;
         if !queue.paused.is_empty() && !self.link.is_over(queue, 1) {
             queue.paused.drain(..).for_each(|client| client.wake());
         }
-        self.watch(cx, timer, queue, now)?;
-        queue.charge.set(queue.waiting.capacity() * size_of::<(Expected, Owner)>());
-        if queue.closed && queue.waiting.is_empty() && self.progressed.is_none() {
+        self.watch(cx, queue, now)?;
+        queue.settle_charge();
+        if queue.closed && queue.waiting.is_empty() && !self.decoder.is_mid_reply() {
             return Poll::Ready(Ok(()));
         }
         queue.task.get_or_insert_with(|| cx.waker().clone());
@@ -77,8 +83,8 @@ impl<'a> Conversation<'a> {
 
     /// Reads one block at most, so that clients can take their replies before more pile up.
     fn read(&mut self, cx: &mut Context<'_>, queue: &mut Queue, now: Time) -> Result<(), Fault> {
-        let (health, before) = (&self.link.health, queue.waiting.len());
-        let mut received = 0;
+        let health = &self.link.health;
+        let (mut received, mut answered) = (0, 0);
         while let Poll::Ready(read) =
             self.input.poll_read(cx, &mut self.stream, self.decoder.wanted(), Input::READ_SIZE)
         {
@@ -86,10 +92,14 @@ impl<'a> Conversation<'a> {
                 0 => return Err(Cause::Closed.into()),
                 len => received += len,
             }
-            self.decode(queue)?;
+            answered += self.decode(queue)?;
             if !self.input.can_read(self.decoder.wanted()) {
+                if self.decoder.is_auditing() {
+                    // An audit keeps every reply until its end, and there is no room for them.
+                    return Err(Cause::Busy.into());
+                }
                 self.decoder.starve();
-                self.decode(queue)?;
+                answered += self.decode(queue)?;
             }
             if received >= Input::READ_SIZE {
                 cx.waker().wake_by_ref();
@@ -97,24 +107,32 @@ impl<'a> Conversation<'a> {
             }
         }
         self.input.settle();
-        if queue.waiting.len() < before {
-            self.progressed = Some(now);
+        if answered > 0 {
+            self.deadline.note_reply(now);
             health.succeeded();
-            health.counts.requests.fetch_add((before - queue.waiting.len()) as u64, Relaxed);
+            health.counts.requests.fetch_add(answered as u64, Relaxed);
         }
         if received > 0 {
+            self.deadline.note_progress(now);
             health.counts.bytes_received.fetch_add(received as u64, Relaxed);
         }
         Ok(())
     }
 
+    /// Returns how many requests were answered.
     #[inline]
-    fn decode(&mut self, queue: &mut Queue) -> Result<(), Cause> {
-        let deliver = |owner: Owner, reply| owner.mailbox.post(owner.ticket, reply);
+    fn decode(&mut self, queue: &mut Queue) -> Result<usize, Cause> {
         let before = queue.waiting.len();
-        let decoded = self.decoder.decode(&mut self.input, &mut queue.waiting, deliver);
-        self.link.linger.iter().for_each(|linger| linger.note_ended(before - queue.waiting.len()));
-        decoded.map_err(|_| Cause::Garbled)
+        let decoded = self.decoder.decode(&mut self.input, &mut queue.waiting, Owner::post);
+        let answered = before - queue.waiting.len();
+        self.link.linger.iter().for_each(|linger| linger.note_ended(answered));
+        decoded.map_err(|_| Cause::Garbled)?;
+        match (self.decoder.is_auditing(), queue.is_open) {
+            (true, true) => queue.begin_audit(),
+            (false, false) => self.link.open(queue),
+            _ => {}
+        }
+        Ok(answered)
     }
 
     /// Whether the output should wait for more requests to join it.
@@ -124,60 +142,44 @@ impl<'a> Conversation<'a> {
         let mut lingers =
             || self.link.linger.as_ref().is_some_and(|it| it.holds(lingering, cx.waker()));
         !self.is_blocked
+            && !self.decoder.is_auditing()
             && (1..LARGE).contains(&out.len())
             && (waiting.len().saturating_sub(*unsent) >= BACKLOG || lingers())
     }
 
-    fn write(&mut self, cx: &mut Context<'_>, queue: &mut Queue) -> Result<(), Fault> {
+    fn write(&mut self, cx: &mut Context<'_>, queue: &mut Queue, now: Time) -> Result<(), Fault> {
         if self.can_wait(cx, queue) {
             return Ok(());
         }
         queue.lingering.leave();
         queue.encoder.seal();
         let before = queue.out.written();
-        self.is_blocked = queue.out.poll_write(cx, &mut self.stream)?.is_pending();
+        let written = match self.link.remote.tls {
+            None => queue.out.poll_write(cx, &mut self.stream),
+            Some(_) => Records::write(cx, queue, &mut self.stream),
+        };
+        let was_blocked = std::mem::replace(&mut self.is_blocked, written?.is_pending());
         if !self.is_blocked {
             queue.unsent = 0;
         }
         if queue.out.written() > before {
             self.link.health.counts.bytes_sent.fetch_add(queue.out.written() - before, Relaxed);
+            // A full socket took more of the oldest request, so the server is reading it.
+            if was_blocked && queue.waiting.get(1).is_none_or(|(_, next)| next.offset > before) {
+                self.deadline.note_progress(now);
+            }
         }
         Ok(())
     }
 
-    /// Keeps the one deadline. The timer is moved only when it fires, not per request.
-    fn watch(
-        &mut self,
-        cx: &mut Context<'_>,
-        mut timer: Pin<&mut Sleep>,
-        queue: &mut Queue,
-        now: Time,
-    ) -> Result<(), Fault> {
+    fn watch(&mut self, cx: &mut Context<'_>, queue: &mut Queue, now: Time) -> Result<(), Cause> {
         // The server owes nothing for requests that still linger here.
         let unasked = if queue.lingering.is_waiting() { queue.unsent } else { 0 };
-        if queue.waiting.len() == unasked && !self.decoder.is_mid_reply() {
-            self.progressed = None;
-            if timer.is_elapsed() {
-                queue.waiting.shrink_to(64);
-            }
-            return Ok(());
-        }
-        let timeout = self.link.remote.timeout;
-        let stalled = *self.progressed.get_or_insert(now) + timeout;
-        while timer.as_mut().poll(cx).is_ready() {
-            let oldest = queue.waiting.front().map_or(now, |(_, owner)| owner.queued);
-            let overdue = oldest + timeout * MOST_TIMEOUTS;
-            let next = if overdue < stalled { overdue } else { stalled };
-            if now >= stalled {
-                return Err(Cause::Timeout.into());
-            } else if now >= overdue {
-                return Err(Cause::Busy.into());
-            } else if Time::now() >= next {
-                // Time has passed since the last read; look again before giving up.
-                cx.waker().wake_by_ref();
-                break;
-            }
-            timer.as_mut().reset(next.instant());
+        if queue.waiting.len() != unasked || self.decoder.is_mid_reply() {
+            let oldest = queue.waiting.front().map(|(_, owner)| owner.queued);
+            return self.deadline.check(cx, now, oldest);
+        } else if self.deadline.rest() {
+            queue.waiting.shrink_to(64);
         }
         Ok(())
     }

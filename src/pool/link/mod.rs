@@ -1,60 +1,34 @@
 //! One pipelined connection to a server, shared by all the clients of a worker.
 //!
-//! Requests are encoded as they come and written once per turn of the event loop. Replies come
-//! back in order. When the connection fails, every request on it fails at once and in order,
-//! each knowing whether it may have reached the server.
+//! Requests are encoded as they come and written once per turn of the event loop. They are *held*
+//! instead while the handshake has yet to tell what the server takes, and while an error is
+//! audited. When the connection fails, every request on it fails at once, each knowing whether
+//! it may have reached the server.
 
 mod conversation;
+mod deadline;
+mod queue;
+mod records;
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::ErrorKind;
-use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use tokio::io::AsyncWriteExt;
-use tokio::time::timeout;
 
 use self::conversation::Conversation;
+use self::queue::{Order, Owner, Queue};
+use super::connect::Connection;
 use super::linger::Linger;
+use super::patience::within;
 use super::{Health, Mailbox, Remote};
-use crate::buffer::{Charge, Output};
 use crate::clock::Time;
-use crate::gate::Place;
 use crate::logging::limited;
 use crate::net::Stream;
-use crate::protocol::{Cause, Encoder, Expected, Reply, Request};
-
-const NO_META: &str = "the server is too old for meta commands";
-
-struct Owner {
-    mailbox: Rc<Mailbox>,
-    ticket: u32,
-    writes: bool,
-    /// Where the request starts in the connection's byte stream.
-    offset: u64,
-    queued: Time,
-}
-
-#[derive(Default)]
-struct Queue {
-    out: Output,
-    encoder: Encoder,
-    waiting: VecDeque<(Expected, Owner)>,
-    /// How many of those were queued since the output was last written in full.
-    unsent: usize,
-    charge: Charge,
-    task: Option<Waker>,
-    /// Clients that send nothing more until the queue has shrunk.
-    paused: Vec<Rc<Mailbox>>,
-    lingering: Place,
-    started: bool,
-    closed: bool,
-    lacks_meta: bool,
-}
+use crate::protocol::{Cause, Encoder, Reply, Request};
 
 struct Shared {
     queue: RefCell<Queue>,
@@ -81,16 +55,11 @@ impl Link {
         ticket: u32,
         now: Time,
     ) -> Option<Reply> {
-        if self.0.queue.borrow().lacks_meta && Encoder::needs_meta(request) {
-            return Some(Reply::failed(Cause::Unsupported, false));
-        }
-        self.push(mailbox, ticket, !request.is_read(), now, |encoder, out| {
-            encoder.encode(out, request)
-        })
+        self.push(Order::Request(request), Owner::new(mailbox, ticket, now))
     }
 
     pub fn flush_all(&self, delay: i32, mailbox: &Rc<Mailbox>) -> Option<Reply> {
-        self.push(mailbox, 0, false, Time::now(), |encoder, out| encoder.flush_all(out, delay))
+        self.push(Order::Flush(delay), Owner::new(mailbox, 0, Time::now()))
     }
 
     /// Whether it is full, but not so full that it refuses requests.
@@ -110,25 +79,16 @@ impl Link {
         full
     }
 
-    #[inline]
-    fn push(
-        &self,
-        mailbox: &Rc<Mailbox>,
-        ticket: u32,
-        writes: bool,
-        queued: Time,
-        encode: impl FnOnce(&mut Encoder, &mut Output) -> Expected,
-    ) -> Option<Reply> {
+    #[inline(always)]
+    fn push(&self, order: Order<&Request>, owner: Owner) -> Option<Reply> {
         let queue = &mut *self.0.queue.borrow_mut();
         if self.0.is_over(queue, 2) {
             return Some(Reply::failed(Cause::Busy, false));
+        } else if !queue.is_open {
+            queue.hold(order, owner);
+        } else if self.0.admit(queue, order, owner).is_err() {
+            return Some(Reply::failed(Cause::Unsupported, false));
         }
-        let offset = queue.out.written() + queue.out.len() as u64;
-        let expected = encode(&mut queue.encoder, &mut queue.out);
-        let owner = Owner { mailbox: mailbox.clone(), ticket, writes, offset, queued };
-        queue.waiting.push_back((expected, owner));
-        queue.unsent += 1;
-        self.0.linger.iter().for_each(|linger| linger.note_queued());
         if let Some(task) = queue.task.take() {
             task.wake();
         } else if !std::mem::replace(&mut queue.started, true) {
@@ -148,12 +108,9 @@ impl Drop for Link {
 
 /// Runs while there is a connection, or a request that needs one.
 async fn run(link: Rc<Shared>) {
-    while !link.queue.borrow().waiting.is_empty() {
+    while !link.queue.borrow().held.is_empty() {
         match link.remote.connect().await {
-            Ok(connection) => {
-                link.learn_of_meta(connection.speaks_meta);
-                link.serve(connection.stream).await;
-            }
+            Ok(connection) => link.serve(connection).await,
             Err(error) => {
                 // Running out of descriptors is not the server's fault.
                 let ours = [rustix::io::Errno::MFILE, rustix::io::Errno::NFILE];
@@ -179,25 +136,34 @@ async fn run(link: Rc<Shared>) {
 impl Shared {
     #[inline]
     fn is_over(&self, queue: &Queue, times: usize) -> bool {
-        queue.waiting.len() >= self.remote.max_requests * times
-            || queue.out.len() >= self.remote.max_bytes * times
+        queue.waiting.len() + queue.held.len() >= self.remote.max_requests * times
+            || queue.out.len() + queue.held_bytes >= self.remote.max_bytes * times
     }
 
-    fn learn_of_meta(&self, speaks_meta: bool) {
-        self.queue.borrow_mut().lacks_meta = !speaks_meta;
-        if !speaks_meta && self.queue.borrow().waiting.iter().any(|(next, _)| next.is_meta()) {
-            limited!(warn, server = self.health.address, "{NO_META}");
-            self.fail_all(Cause::Closed);
+    /// Encodes the order, or gives its owner back if the server does not take it.
+    #[inline(always)]
+    fn admit(&self, queue: &mut Queue, order: Order<&Request>, owner: Owner) -> Result<(), Owner> {
+        queue.encode(order, owner)?;
+        self.linger.iter().for_each(|linger| linger.note_queued());
+        Ok(())
+    }
+
+    /// Lets the held requests go, and later ones after them.
+    fn open(&self, queue: &mut Queue) {
+        (queue.is_open, queue.held_bytes) = (true, 0);
+        for (order, owner) in std::mem::take(&mut queue.held) {
+            if let Err(owner) = self.admit(queue, order.as_ref(), owner) {
+                owner.post(Reply::failed(Cause::Unsupported, false));
+            }
         }
     }
 
-    async fn serve(&self, stream: Stream) {
-        let mut conversation = Conversation::new(self, stream);
-        let mut timer = pin!(tokio::time::sleep(self.remote.timeout));
-        let Err(fault) = poll_fn(|cx| conversation.poll(cx, timer.as_mut())).await else { return };
-        // A server may close an idle connection; that is no failure.
-        let idle = self.queue.borrow().waiting.is_empty();
-        if fault.cause == Cause::Garbled || !(idle || fault.cause == Cause::Busy) {
+    async fn serve(&self, Connection { stream, dialect }: Connection) {
+        self.queue.borrow_mut().encoder = Encoder::new(dialect);
+        self.open(&mut self.queue.borrow_mut());
+        let mut conversation = Conversation::new(self, stream, dialect);
+        let Err(fault) = poll_fn(|cx| conversation.poll(cx)).await else { return };
+        if conversation.is_to_blame(fault.cause) {
             self.health.failed(&fault.error);
         }
         let strays = self.fail_all(fault.cause);
@@ -217,16 +183,16 @@ impl Shared {
     fn fail_all(&self, cause: Cause) -> Vec<u64> {
         let queue = &mut *self.queue.borrow_mut();
         let written = std::mem::take(&mut queue.out).written();
-        queue.encoder.seal();
-        queue.unsent = 0;
+        (queue.is_open, queue.unsent, queue.held_bytes, queue.audit_offset) = (false, 0, 0, 0);
         queue.lingering.leave();
         self.linger.iter().for_each(|linger| linger.note_ended(queue.waiting.len()));
         let mut strays = Vec::new();
         for (expected, owner) in queue.waiting.drain(..) {
             let sent = owner.offset < written;
             strays.extend((sent && owner.writes).then(|| expected.key().hash()));
-            owner.mailbox.post(owner.ticket, Reply::failed(cause, sent));
+            owner.post(Reply::failed(cause, sent));
         }
+        queue.held.drain(..).for_each(|(_, owner)| owner.post(Reply::failed(cause, false)));
         queue.paused.drain(..).for_each(|client| client.wake());
         strays
     }
@@ -240,10 +206,10 @@ async fn outwait(
     strays: Vec<u64>,
     period: std::time::Duration,
 ) {
-    let _ = timeout(period, stream.shutdown()).await;
+    within(period, stream.shutdown()).await;
     let mut sound_periods = 0;
     while sound_periods < 2
-        && timeout(period, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await.is_err()
+        && within(period, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await.is_none()
     {
         let Some(health) = health.upgrade() else { return };
         sound_periods = if health.is_up() && !health.is_suspect() { sound_periods + 1 } else { 0 };

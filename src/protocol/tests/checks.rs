@@ -1,13 +1,13 @@
 //! What must hold of any bytes, however they are cut into reads. The fuzz targets share these.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use memchr::memmem;
 
 use crate::buffer::{Bytes, Input, Output};
 use crate::protocol::{
-    Control, Decoder, Encoder, Frame, Limits, MAX_KEY, Parser, Renderer, Reply, Request, Status,
-    udp,
+    Control, Decoder, Dialect, Encoder, Frame, Limits, MAX_KEY, Parser, Renderer, Reply, Request,
+    Status, udp,
 };
 
 /// Commands that between them await every shape of reply.
@@ -62,18 +62,20 @@ pub fn requests(frames: Vec<Frame>) -> impl Iterator<Item = Request> {
     })
 }
 
-/// The replies to [`ASKED`] in a server's reads, and whether its stream made sense.
-pub fn replies<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> (Vec<Reply>, bool) {
+/// The replies in a server's reads, by request, and whether its stream made sense.
+pub fn replies<'a>(
+    asked: &[u8],
+    audits: bool,
+    reads: impl IntoIterator<Item = &'a [u8]>,
+) -> (BTreeMap<usize, Reply>, bool) {
     let (mut encoder, mut out) = (Encoder::default(), Output::default());
-    let asked = requests(frames([ASKED])).map(|request| encoder.encode(&mut out, &request));
+    let asked = requests(frames([asked])).map(|request| encoder.encode(&mut out, &request));
     let mut waiting = VecDeque::from_iter(asked.zip(0..));
-    let (mut decoder, mut input, mut replies) = (Decoder::default(), Input::default(), Vec::new());
+    let mut decoder = Decoder::new(Dialect { version: audits, ..Dialect::default() });
+    let (mut input, mut replies) = (Input::default(), BTreeMap::new());
     let sound = reads.into_iter().all(|read| {
         input.feed(read);
-        let deliver = |index, reply| {
-            assert_eq!(index, replies.len(), "a reply came out of order");
-            replies.push(reply);
-        };
+        let deliver = |index, reply| _ = replies.insert(index, reply);
         decoder.decode(&mut input, &mut waiting, deliver).is_ok()
     });
     (replies, sound)
@@ -124,9 +126,17 @@ fn forwards_as_itself(request: &Request) {
 
 /// Reads of `step` bytes give the replies of one read, and a hit's bytes were sent for its key.
 pub fn server_stream(bytes: &[u8], step: usize) {
-    let whole = replies([bytes]);
-    assert_eq!(replies(bytes.chunks(step)), whole, "{} by {step}", bytes.escape_ascii());
-    for (request, reply) in requests(frames([ASKED])).zip(whole.0) {
+    for audits in [false, true] {
+        let (whole, cut) =
+            (replies(ASKED, audits, [bytes]), replies(ASKED, audits, bytes.chunks(step)));
+        assert_eq!(cut, whole, "{} by {step}", bytes.escape_ascii());
+        hits_were_sent(bytes, whole.0);
+    }
+}
+
+fn hits_were_sent(bytes: &[u8], replies: BTreeMap<usize, Reply>) {
+    let requests = Vec::from_iter(requests(frames([ASKED])));
+    for (request, reply) in replies.into_iter().map(|(index, reply)| (&requests[index], reply)) {
         if request.command.retrieves() && request.meta.verb.is_none() && reply.is_ok() {
             let lead = [b"VALUE ", &request.key[..], b" "].concat();
             let block = [reply.data(), b"\r\n"].concat();

@@ -1,0 +1,120 @@
+//! A link's requests: those that are held, and those that are encoded and await their replies.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::Waker;
+
+use crate::buffer::{Charge, Output};
+use crate::clock::Time;
+use crate::gate::Place;
+use crate::pool::Mailbox;
+use crate::protocol::{Encoder, Expected, Reply, Request};
+
+pub(super) enum Order<R> {
+    Request(R),
+    Flush(i32),
+}
+
+impl Order<Request> {
+    pub fn as_ref(&self) -> Order<&Request> {
+        match self {
+            Self::Request(request) => Order::Request(request),
+            Self::Flush(delay) => Order::Flush(*delay),
+        }
+    }
+}
+
+pub(super) struct Owner {
+    mailbox: Rc<Mailbox>,
+    ticket: u32,
+    pub writes: bool,
+    /// Where the request starts in the connection's byte stream.
+    pub offset: u64,
+    pub queued: Time,
+}
+
+impl Owner {
+    #[inline]
+    pub fn new(mailbox: &Rc<Mailbox>, ticket: u32, queued: Time) -> Self {
+        Self { mailbox: mailbox.clone(), ticket, writes: false, offset: 0, queued }
+    }
+
+    #[inline]
+    pub fn post(self, reply: Reply) {
+        self.mailbox.post(self.ticket, reply);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub out: Output,
+    pub encoder: Encoder,
+    pub waiting: VecDeque<(Expected, Owner)>,
+    /// How many of those were queued since the output was last written in full.
+    pub unsent: usize,
+    /// Requests are encoded as they come, and none is held.
+    pub is_open: bool,
+    pub held: Vec<(Order<Request>, Owner)>,
+    pub held_bytes: usize,
+    /// Where the latest audit's `version` starts in the byte stream.
+    pub audit_offset: u64,
+    pub charge: Charge,
+    pub task: Option<Waker>,
+    /// Clients that send nothing more until the queue has shrunk.
+    pub paused: Vec<Rc<Mailbox>>,
+    pub lingering: Place,
+    pub started: bool,
+    pub closed: bool,
+}
+
+impl Queue {
+    /// Where the next request will start in the byte stream.
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.out.written() + self.out.len() as u64
+    }
+
+    /// Gives the owner back if the server does not take the order.
+    #[inline(always)]
+    pub fn encode(&mut self, order: Order<&Request>, mut owner: Owner) -> Result<(), Owner> {
+        owner.offset = self.end();
+        let expected = match order {
+            Order::Request(request) if self.encoder.dialect().takes(request) => {
+                owner.writes = !request.is_read();
+                self.encoder.encode(&mut self.out, request)
+            }
+            Order::Flush(delay) if !self.encoder.dialect().is_twemproxy => {
+                self.encoder.flush_all(&mut self.out, delay)
+            }
+            _ => return Err(owner),
+        };
+        self.waiting.push_back((expected, owner));
+        self.unsent += 1;
+        Ok(())
+    }
+
+    #[cold]
+    pub fn hold(&mut self, order: Order<&Request>, owner: Owner) {
+        let order = match order {
+            Order::Request(request) => {
+                self.held_bytes += request.key.len() + request.value.len();
+                Order::Request(request.clone())
+            }
+            Order::Flush(delay) => Order::Flush(delay),
+        };
+        self.held.push((order, owner));
+        self.settle_charge();
+    }
+
+    #[cold]
+    pub fn begin_audit(&mut self) {
+        (self.is_open, self.audit_offset) = (false, self.end());
+        self.encoder.end_audit(&mut self.out);
+    }
+
+    #[inline]
+    pub fn settle_charge(&mut self) {
+        let held = self.held.capacity() * size_of::<(Order<Request>, Owner)>();
+        self.charge.set(held + self.waiting.capacity() * size_of::<(Expected, Owner)>());
+    }
+}
