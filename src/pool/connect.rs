@@ -5,8 +5,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio_rustls::rustls::ClientConfig;
+use tokio_rustls::rustls::client::Resumption;
 
 use super::Remote;
 use super::patience::within;
@@ -59,17 +62,27 @@ impl Remote {
         commands: &str,
     ) -> io::Result<Answers<N>> {
         let asking = async {
-            let mut stream = BufReader::with_capacity(256, self.dial(found).await?);
+            let mut stream =
+                BufReader::with_capacity(256, self.never_resuming().dial(found).await?);
             if let Some(credentials) = &self.credentials {
                 log_in(&mut stream, credentials).await?;
             }
             let answers = exchange(&mut stream, commands).await?;
-            if answers.iter().any(|line| line.contains("unauthenticated")) {
-                return Err(refusal("the server requires a user name and password"));
-            }
             Ok((stream.into_inner(), answers))
         };
         within(self.timeout, asking).await.ok_or(ErrorKind::TimedOut)?
+    }
+
+    /// memcached that demands a client certificate hands out TLS session tickets, and then fails
+    /// every handshake that offers one.
+    fn never_resuming(&self) -> Self {
+        let mut remote = self.clone();
+        if let Some(tls) = &mut remote.tls {
+            let mut config = ClientConfig::clone(tls.connector.config());
+            config.resumption = Resumption::disabled();
+            tls.connector = Arc::new(config).into();
+        }
+        remote
     }
 }
 
@@ -109,8 +122,11 @@ async fn exchange<const N: usize>(
             Err(error) => return Err(error),
         }
         *answer = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
+        // memcached sends either of these once, however many commands it was sent.
         if answer.ends_with("Too many open connections") {
             return Err(io::Error::other("the server has too many open connections"));
+        } else if answer.contains("unauthenticated") {
+            return Err(refusal("the server requires a user name and password"));
         }
     }
     Ok(answers)

@@ -1,4 +1,4 @@
-//! Requests that follow a value over TLS, which memcached before 1.6.39 can leave unread.
+//! Where memcached's TLS needs care: requests that follow a value, and second connections.
 
 use crate::authority::{Authority, LOOPBACK};
 use crate::support::{Memcached, Proxy, free_port};
@@ -24,4 +24,17 @@ fn no_request_stalls_behind_a_value_over_tls() {
             assert_eq!([client.line(), client.line()], ["STORED", "END"], "{len} of {lengths:?}");
         }
     }
+}
+
+#[test]
+fn every_connection_is_accepted_by_a_server_that_demands_a_certificate() {
+    let authority = Authority::new("ca");
+    let (own, ca) = (authority.issue("server", LOOPBACK), authority.ca());
+    let options = format!("ssl_chain_cert={},ssl_key={},ssl_ca_cert={ca}", own.cert, own.key);
+    let server = Memcached::on(free_port(), &["-Z", "-o", &options, "-o", "ssl_verify_mode=2"]);
+    let tls = format!("tls = {{ ca = {ca:?}, {} }}", authority.issue("proxy", LOOPBACK).toml());
+    let pool = format!("servers = [{:?}]\nconnections = 4\n{tls}", server.address());
+    let proxy = Proxy::start(&format!("[pools.main]\n{pool}\ntimeout = '10s'"), "");
+    let mut client = proxy.client();
+    (0..40).for_each(|key| assert_eq!(client.set(&format!("k{key}"), "v"), "STORED"));
 }
