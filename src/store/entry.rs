@@ -81,10 +81,13 @@ impl<'a> Entry<'a> {
         self.shard.counters.total_items -= 1;
     }
 
-    /// A CAS value above any that this key was given before. Different keys may get equal values.
+    /// A CAS value that the store has not given before, above any that it gave this key.
     pub fn next_cas(&mut self) -> u64 {
-        self.shard.last_cas += 1;
-        self.shard.last_cas
+        if self.shard.cas_block.is_empty() {
+            self.shard.cas_block = self.store.take_cas_block();
+        }
+        self.shard.cas_block.start += 1;
+        self.shard.cas_block.start - 1
     }
 
     /// Stores the concatenated parts, evicting as needed; `item.len` is ignored. An item that

@@ -19,7 +19,8 @@ mod stats;
 mod tests;
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -38,11 +39,15 @@ const MEMCACHED_OVERHEAD: usize = 59;
 pub const PREFETCH_KEYS: usize = 64;
 const PREFETCH_STEPS: usize = 4;
 const BUCKETS_PER_SCAN: usize = 256;
+/// Shards take CAS values this many at a time, so that writes rarely touch the shared counter.
+/// Unlike a share fixed in advance, this leaves no gaps: the values stay as small as they can be.
+const CAS_BLOCK: u64 = 4096;
 
 pub struct Store {
     settings: Settings,
     seed: u64,
     shards: Box<[Mutex<Shard>]>,
+    next_cas: AtomicU64,
     next_to_maintain: AtomicUsize,
     /// The `now` of the latest `maintain`, from which `stats` reckons ages.
     maintained_at: AtomicU32,
@@ -74,6 +79,7 @@ impl Store {
             settings,
             seed,
             shards,
+            next_cas: AtomicU64::new(1),
             next_to_maintain: AtomicUsize::new(0),
             maintained_at: AtomicU32::new(0),
         })
@@ -166,6 +172,11 @@ impl Store {
             stats.add(&shard.lock(), now);
         }
         stats.finish()
+    }
+
+    fn take_cas_block(&self) -> Range<u64> {
+        let first = self.next_cas.fetch_add(CAS_BLOCK, Relaxed);
+        first..first + CAS_BLOCK
     }
 
     fn lock(&self, shard: usize, now: u32) -> MutexGuard<'_, Shard> {

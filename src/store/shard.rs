@@ -3,6 +3,7 @@
 //! Between calls, every item is in the index and in one eviction queue, and the expiry tree covers
 //! it. Allocating may move or evict any item, so a chunk handle does not outlive an allocation.
 
+use std::ops::Range;
 use std::{io, iter, mem};
 
 use super::arena::{Arena, Chunk, LINK_BYTES, List};
@@ -28,7 +29,8 @@ pub struct Shard {
     pub counters: Counters,
     /// The pieces written so far of the value being stored.
     pub unfinished: List,
-    pub last_cas: u64,
+    /// What is left of the block of CAS values that it last took from the store.
+    pub cas_block: Range<u64>,
     pub flush_at: Option<u32>,
 }
 
@@ -42,7 +44,7 @@ impl Shard {
             expiry: Expiry::new(geometry.pages_per_shard),
             counters: Counters::new(geometry.chunk_sizes.len()),
             unfinished: List::default(),
-            last_cas: 0,
+            cas_block: 0..0,
             flush_at: None,
         })
     }

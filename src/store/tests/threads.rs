@@ -94,3 +94,21 @@ fn values_stay_whole_through_eviction_and_maintenance() {
     });
     assert!(hits > 0 && store.stats().evictions > 0);
 }
+
+#[test]
+fn cas_values_are_unique_rise_for_each_key_and_stay_small() {
+    const WRITES: usize = 30_000;
+    let store = super::store(64 * super::MIB);
+    let write = || {
+        let given =
+            Vec::from_iter((0..WRITES).map(|n| store.entry(&super::key(n % 50), 2).next_cas()));
+        assert!(given.iter().zip(&given[50..]).all(|(earlier, later)| earlier < later));
+        given
+    };
+    let given = std::thread::scope(|scope| {
+        [(); 3].map(|()| scope.spawn(write)).map(|thread| thread.join().unwrap()).concat()
+    });
+    let distinct = std::collections::BTreeSet::from_iter(given);
+    assert_eq!(distinct.len(), 3 * WRITES);
+    assert!(distinct.iter().all(|&cas| (1..4 * WRITES as u64).contains(&cas)));
+}
