@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue, Deserializer};
+use toml::de::{DeTable, DeValue};
 
 use super::file::File;
+use super::typed;
 use crate::logging::printable;
-use crate::units::{lookalike, with_suggestion};
+use crate::units::lookalike;
 
 #[derive(Default)]
 pub struct Document {
@@ -32,19 +32,17 @@ impl Document {
             })?;
         let ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
         let line_of = |offset: usize| 1 + ends.partition_point(|&end| end < offset);
-        let name = document.name.clone();
-        let describe = |error: toml::de::Error| {
-            let line = line_of(error.span().map_or(0, |span| span.start));
-            format!("{name}:{line}: {}", reword(error.message()))
-        };
         let mut table = DeTable::parse(text).map_err(|error| {
-            let line = text.lines().nth(line_of(error.span().map_or(0, |span| span.start)) - 1);
-            describe(error) + &line.and_then(lookalike).unwrap_or_default()
+            let line = line_of(error.span().map_or(0, |span| span.start));
+            let hint = text.lines().nth(line - 1).and_then(lookalike).unwrap_or_default();
+            document.at(line, &(error.message().trim().replace('\n', "; ") + &hint))
         })?;
         for (key, value) in table.get_mut().iter_mut() {
             document.visit(key.get_ref().to_string(), value, &line_of)?;
         }
-        Ok((document, File::deserialize(Deserializer::from(table)).map_err(describe)?))
+        let file = typed::read(table)
+            .map_err(|error| document.at(line_of(error.offset.unwrap_or(0)), &error.to_string()))?;
+        Ok((document, file))
     }
 
     /// Expands variables and records the keys.
@@ -104,34 +102,6 @@ impl Document {
             .filter_map(|(key, (_, leaf))| Some((key.as_str(), leaf.as_deref()?)))
             .collect()
     }
-}
-
-/// serde's message, in the file's terms and not Rust's.
-fn reword(message: &str) -> String {
-    let unknown_key = |message: &str| {
-        Some(message.strip_prefix("unknown field `")?.split_once('`')?.0.to_owned())
-    };
-    let is_top_level = |key: &String| {
-        let alone = File::deserialize(toml::Table::from_iter([(key.clone(), true.into())]));
-        alone.err().is_none_or(|error| unknown_key(error.message()).is_none())
-    };
-    if let Some(key) = unknown_key(message).filter(is_top_level) {
-        return format!("unknown key `{key}` in this table; move it above the first table");
-    }
-    let Some((found, expected)) =
-        message.rsplit_once(", expected ").filter(|_| message.starts_with("invalid "))
-    else {
-        return with_suggestion(message);
-    };
-    let expected = match expected {
-        "usize" | "u32" => "a whole number, 0 or more, without quotes",
-        "f64" => "a number without quotes",
-        "a boolean" => "true or false, without quotes",
-        "a sequence" => "a list: `[\"a\", \"b\"]`, or for tables `[[name]]`",
-        _ if expected.starts_with("struct ") || expected == "a map" => "a table",
-        _ => expected,
-    };
-    format!("{found}, expected {expected}")
 }
 
 /// Replaces `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`, and a lone `$` is itself.

@@ -8,6 +8,7 @@ mod pool;
 mod reader;
 mod sources;
 mod tls;
+mod typed;
 mod users;
 mod values;
 
@@ -48,10 +49,24 @@ pub struct Config {
 impl Config {
     /// `sources` records every file that was tried, whether or not loading succeeds.
     pub fn load(flags: &Flags, sources: &Sources) -> Result<Self, String> {
-        let (document, mut file) = match &flags.config {
+        let parsed = match &flags.config {
             Some(path) => Document::parse(path, &sources.read(path)?)?,
             None => (Document::default(), File::default()),
         };
+        Self::check(parsed, flags, sources)
+    }
+
+    /// A config that is in no file, so its errors name keys without lines.
+    pub fn from_text(toml: &str) -> Result<Self, String> {
+        let flags = Flags { config: Some(PathBuf::new()), ..Flags::default() };
+        Self::check(Document::parse(Path::new(""), toml.as_bytes())?, &flags, &Sources::default())
+    }
+
+    fn check(
+        (document, mut file): (Document, File),
+        flags: &Flags,
+        sources: &Sources,
+    ) -> Result<Self, String> {
         flags.apply(&mut file)?;
         let folder = flags.config.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         let mut reader =
@@ -135,6 +150,11 @@ fn check_listeners(file: &mut File, reader: &mut Reader<'_>) -> Result<Vec<Arc<L
         if let Some(pool) = listen.pool.as_ref().filter(|pool| !file.pools.contains_key(*pool)) {
             let known = file.pools.keys().map(String::as_str);
             return Err(reader.error("pool", no_such("pool", pool, known)));
+        }
+        if let Some((pool, routes)) = listen.pool.as_ref().zip(file.routes.as_ref()) {
+            let fix = "remove `pool`, and choose by listener in the script with route.listener";
+            let cause = format!("requests go straight to pool {pool:?} and never reach {routes:?}");
+            reader.warn("pool", format!("{cause}; to apply the script, {fix}"));
         }
         let listener = Listener::check(listen, file.read_errors, reader)?;
         let is_new = listeners.iter().all(|other| other.address != listener.address);

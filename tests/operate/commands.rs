@@ -35,6 +35,16 @@ fn a_wrong_setting_exits_1_with_file_line_cause_and_fix() {
         ("zone = \u{201c}a\u{201d}", &["U+201C", "retype"]),
         ("servers = []", &["duplicate key"]),
         ("threads = 2", &["unknown key `threads`", "above the first table"]),
+        ("\"a`b\" = 2", &["unknown key `a`b`", "expected one of: servers"]),
+        ("replicas = -1", &["`-1`", "a whole number, 0 or more"]),
+        ("replicas = 99999999999999999999", &["99999999999999999999 is too large"]),
+        ("repair = \"a, expected b\"", &["\"a, expected b\", expected true or false"]),
+        ("zone = 1", &["`1`", "text in quotes"]),
+        ("zone = 2026-01-01", &["2026-01-01", "put it in quotes"]),
+        ("rejoin = true", &["`true`", "one of these in quotes: serve, flush"]),
+        ("tls = true", &["`true`", "expected a table"]),
+        ("tls = [\"ca.pem\"]", &["found a list, expected a table"]),
+        ("embedded.growth_factor = \"2\"", &["a number without quotes"]),
     ] {
         assert_refused(&format!("{POOL}{line}\n"), "", &[&["s.toml:3: "], parts].concat());
     }
@@ -44,6 +54,14 @@ fn a_wrong_setting_exits_1_with_file_line_cause_and_fix() {
         &["s.toml:4: ", "host:port"],
     );
     assert_refused("\n[pools.main]\ndiscover = \"srv+a\"", "", &["s.toml:3: ", "dnssrv+name"]);
+    for (toml, cause) in [
+        ("\n[listen]\naddress = \"a:1\"", "for tables `[[name]]`"),
+        ("[[listen]]\ntls = { cert = \"c\" }", "needs the key `key`"),
+        ("[pools.main]\nservers = [11211]", "expected \"host:port\" or"),
+        ("[pools.main]\nservers = [{ adress = \"a:1\" }]", "did you mean `address`?"),
+    ] {
+        assert_refused(toml, "", &["s.toml:2: ", cause]);
+    }
     assert_refused("\n[pools.main]\n", "", &["s.toml:2: ", "exactly one of"]);
     assert_refused(
         &format!("{POOL}{}", POOL.replace("main", "b")),
