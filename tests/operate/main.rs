@@ -11,4 +11,5 @@ mod load;
 mod manual;
 mod reload;
 mod rig;
+mod scripts;
 mod stopping;

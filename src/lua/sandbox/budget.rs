@@ -2,30 +2,49 @@
 //!
 //! The meter belongs to the innermost call in progress, which saves its caller's and puts it back.
 //! Once a meter is `Stopped` it stays so: every later check fails, and so does the call, whatever
-//! the script did with the error.
+//! the script did with the error. Calls inside one another share a stopwatch, which counts CPU
+//! time. Collecting garbage is excused, since any earlier call may have made it.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mlua::{Error, HookTriggers, Lua, Result, Table, Value, VmState, WeakLua};
 
 use super::Limits;
+use super::collector::Collector;
 use super::describe::{Located, describe, lost_its_place, place_of};
+use super::stopwatch::{GRAIN, Stopwatch};
 
 /// Instructions between looks at the clock. Any one of them may copy a large string.
 const HOOK_INTERVAL: u32 = 256;
+/// Once this much collecting is excused, the rest counts. Near the memory limit, an endless loop
+/// would otherwise collect for minutes.
+const MOST_EXCUSED: Duration = Duration::from_secs(1);
+/// A collection that Lua forces cannot be timed apart from the script around it, so both are
+/// excused, but only this often.
+const MOST_FORCED: u32 = 4;
 
 #[derive(Clone, Copy)]
 enum Meter {
     Idle,
     /// The clock starts at the first check, so most short calls never read it.
     Armed,
-    Running(Instant),
+    /// Until this much time has been charged.
+    Running(Duration),
     Stopped,
+}
+
+/// The time of the outermost call or poll in progress.
+#[derive(Clone, Copy, Default)]
+struct Account {
+    /// The stopwatch's latest reading.
+    reading: Duration,
+    excused: Duration,
+    forced: u32,
 }
 
 /// Runs calls into one state under its limits. Does not keep the state alive.
@@ -38,6 +57,9 @@ struct Shared {
     /// Raised for the length of a load.
     time: Cell<Duration>,
     meter: Cell<Meter>,
+    stopwatch: Stopwatch,
+    account: Cell<Account>,
+    collector: Collector,
     /// Why the meter is `Stopped`.
     verdict: RefCell<String>,
     /// Lua reports no line for a failed allocation, so we keep the last one seen near the limit.
@@ -57,6 +79,9 @@ impl Budget {
             memory: limits.memory,
             time: Cell::new(limits.time),
             meter: Cell::new(Meter::Idle),
+            stopwatch: Stopwatch::default(),
+            account: Cell::default(),
+            collector: Collector::install(lua, limits.memory)?,
             verdict: RefCell::default(),
             hungry_place: Cell::default(),
             file: RefCell::default(),
@@ -71,7 +96,7 @@ impl Budget {
     /// Runs one synchronous call under a fresh time limit.
     #[inline]
     pub fn run<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let outer = self.0.meter.replace(Meter::Armed);
+        let outer = self.enter();
         let result = call();
         self.settle(self.0.meter.replace(outer), result)
     }
@@ -82,20 +107,27 @@ impl Budget {
         let mut spent = Duration::ZERO;
         poll_fn(|context| {
             let call = guard.call.as_mut().as_pin_mut().expect("emptied only on drop");
-            let began = Instant::now();
-            let mut since = began.checked_sub(spent).unwrap_or(began);
-            // A call that another is waiting on runs on that one's time too.
-            if let Meter::Running(outer) = self.0.meter.get() {
-                since = since.min(outer);
+            let Some(lua) = self.0.lua.try_upgrade() else { return call.poll(context) };
+            let outer = self.enter();
+            if spent >= GRAIN && matches!(outer, Meter::Idle) {
+                self.0.stopwatch.start_exactly();
             }
-            let outer = self.0.meter.replace(Meter::Running(since));
+            // Each coroutine counts its own instructions, so a short one never meets the hook.
+            self.tidy(&lua);
+            let began = self.charged(&lua);
+            let mut deadline = (began + self.0.time.get()).saturating_sub(spent);
+            // A call that another is waiting on runs on that one's time too.
+            if let Meter::Running(outer) = outer {
+                deadline = deadline.min(outer);
+            }
+            self.0.meter.set(Meter::Running(deadline));
             let poll = call.poll(context);
             match (poll, self.0.meter.replace(outer)) {
                 (Poll::Ready(result), meter) => Poll::Ready(self.settle(meter, result)),
                 (Poll::Pending, Meter::Stopped) => Poll::Ready(Err(self.stopped())),
                 (Poll::Pending, _) => {
                     // The hook's count carries over polls, so it will fire and name the line.
-                    spent += began.elapsed();
+                    spent += self.charged(&lua).saturating_sub(began);
                     Poll::Pending
                 }
             }
@@ -117,6 +149,59 @@ impl Budget {
         result
     }
 
+    /// Arms the meter, and returns that of the enclosing call.
+    #[inline]
+    fn enter(&self) -> Meter {
+        let outer = self.0.meter.replace(Meter::Armed);
+        if matches!(outer, Meter::Idle) {
+            self.0.stopwatch.reset();
+            self.0.account.take();
+        }
+        outer
+    }
+
+    /// The time so far, less what is excused.
+    fn charged(&self, lua: &Lua) -> Duration {
+        let (mut account, reading) = (self.0.account.get(), self.0.stopwatch.read());
+        let stretch = reading.saturating_sub(account.reading);
+        if stretch > GRAIN
+            && account.forced < MOST_FORCED
+            && account.excused < MOST_EXCUSED
+            && self.0.collector.was_forced(lua)
+        {
+            account.forced += 1;
+            account.excused += stretch;
+        }
+        self.0.account.set(Account { reading, ..account });
+        reading.saturating_sub(account.excused)
+    }
+
+    fn excuse(&self, lua: &Lua, collect: fn(&Collector, &Lua)) {
+        self.charged(lua);
+        collect(&self.0.collector, lua);
+        let (mut account, reading) = (self.0.account.get(), self.0.stopwatch.read());
+        if account.excused < MOST_EXCUSED {
+            account.excused += reading.saturating_sub(account.reading);
+        }
+        self.0.account.set(Account { reading, ..account });
+    }
+
+    fn tidy(&self, lua: &Lua) {
+        if self.0.collector.is_due(lua) {
+            self.excuse(lua, Collector::step);
+        }
+    }
+
+    /// As `check`, and clears away any garbage in the way of building a string of `len` bytes.
+    /// Lua builds one in a buffer, which fails without collecting, and then copies it.
+    pub(super) fn make_room(&self, lua: &Lua, len: usize) -> Result<()> {
+        self.check(lua)?;
+        if len > self.0.memory.saturating_sub(lua.used_memory()) / 2 {
+            self.excuse(lua, Collector::collect_all);
+        }
+        Ok(())
+    }
+
     pub(super) fn memory(&self) -> usize {
         self.0.memory
     }
@@ -129,12 +214,12 @@ impl Budget {
     pub(super) fn check(&self, lua: &Lua) -> Result<()> {
         let time = self.0.time.get();
         match self.0.meter.get() {
-            Meter::Idle => {}
+            Meter::Idle => return Ok(()),
             Meter::Armed => {
                 self.0.hungry_place.take();
-                self.0.meter.set(Meter::Running(Instant::now()));
+                self.0.meter.set(Meter::Running(self.charged(lua) + time));
             }
-            Meter::Running(since) if since.elapsed() > time => {
+            Meter::Running(deadline) if self.charged(lua) > deadline => {
                 return Err(self.stop(lua, &format!("time budget of {time:?} exceeded")));
             }
             Meter::Running(_) if lua.used_memory() > self.0.memory / 4 => {
@@ -146,6 +231,7 @@ impl Budget {
                 return Err(self.stopped());
             }
         }
+        self.tidy(lua);
         Ok(())
     }
 
@@ -205,11 +291,10 @@ impl Budget {
         self.stopped()
     }
 
-    /// Lua's string buffers fail without collecting first, so garbage would fail the next call too.
+    /// A full heap leaves no room even to report the error.
     fn collect(&self) {
         if let Some(lua) = self.0.lua.try_upgrade() {
-            // Only a finalizer could fail, and scripts have none.
-            let _ = lua.gc_collect();
+            self.excuse(&lua, Collector::collect_all);
         }
     }
 
@@ -236,7 +321,7 @@ struct MeteredDrop<'a, F> {
 
 impl<F> Drop for MeteredDrop<'_, F> {
     fn drop(&mut self) {
-        let outer = self.budget.0.meter.replace(Meter::Armed);
+        let outer = self.budget.enter();
         self.call.set(None);
         self.budget.0.meter.set(outer);
     }

@@ -21,6 +21,9 @@ pub(super) fn install(lua: &Lua, budget: &Budget) -> Result<Function> {
     let meter = budget.clone();
     host.set("check", lua.create_function(move |lua, ()| meter.check(lua))?)?;
     let meter = budget.clone();
+    let make_room = move |lua: &Lua, len: f64| meter.make_room(lua, len as usize);
+    host.set("make_room", lua.create_function(make_room)?)?;
+    let meter = budget.clone();
     let check_caught = move |lua: &Lua, caught: Value| meter.check_caught(lua, &caught);
     host.set("check_caught", lua.create_function(check_caught)?)?;
     let meter = budget.clone();

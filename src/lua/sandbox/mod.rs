@@ -5,9 +5,13 @@
 //! ever compiled. Loading is deterministic, so that every worker builds the same routes.
 
 mod budget;
+mod bytecode;
+mod collector;
 mod describe;
 mod library;
+mod misspelt;
 mod pattern;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +25,7 @@ use mlua::{Error, Function, Lua, LuaOptions, Result, StdLib, Table, Value};
 
 pub use budget::Budget;
 pub use describe::describe;
+use misspelt::Chunk;
 
 /// Loading builds tables that no request would, so it gets at least this long.
 const LOAD_TIME: Duration = Duration::from_secs(2);
@@ -28,9 +33,9 @@ const LOAD_TIME: Duration = Duration::from_secs(2);
 /// What a script may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Bytes for the whole state.
+    /// Live bytes in the whole state.
     pub memory: usize,
-    /// Running time for one call.
+    /// CPU time for one call.
     pub time: Duration,
 }
 
@@ -43,10 +48,13 @@ pub struct Sandbox {
     /// The prelude's switch for deterministic behaviour.
     set_loading: Function,
     loading: Loading,
+    chunks: Chunks,
 }
 
 /// The chunks being run, outermost first: the loaded file, then the modules it is requiring.
 type Loading = Rc<RefCell<Vec<String>>>;
+/// Every chunk that has been run.
+type Chunks = Rc<RefCell<Vec<Chunk>>>;
 
 impl Sandbox {
     /// `modules(name)` gives the file name and source for `require`.
@@ -59,11 +67,11 @@ impl Sandbox {
         let budget = Budget::install(&lua, limits)?;
         let set_loading = library::install(&lua, &budget)?;
         let environment = lua.create_table()?;
-        let loading = Loading::default();
-        lua.globals().set("require", require(&lua, &environment, &loading, modules)?)?;
+        let (loading, chunks) = (Loading::default(), Chunks::default());
+        lua.globals().set("require", require(&lua, &environment, &loading, &chunks, modules)?)?;
         // mlua takes zero to mean no limit.
         lua.set_memory_limit(limits.memory.max(1))?;
-        Ok(Sandbox { lua, budget, environment, set_loading, loading })
+        Ok(Sandbox { lua, budget, environment, set_loading, loading, chunks })
     }
 
     /// Runs a chunk of source text and returns its first result.
@@ -72,7 +80,7 @@ impl Sandbox {
             self.share_globals()?;
             self.set_loading.call::<()>((true, 0))?;
             self.loading.borrow_mut().push(file.to_owned());
-            let result = execute(&self.lua, &self.environment, file, source);
+            let result = execute(&self.lua, &self.environment, &self.chunks, file, source);
             self.loading.borrow_mut().pop();
             let seed = RandomState::new().hash_one(file).cast_signed();
             let restored = self.set_loading.call::<()>((false, seed));
@@ -82,7 +90,7 @@ impl Sandbox {
 
     /// Likely mistakes that loading found, each with its file and line.
     pub fn warnings(&self) -> Vec<String> {
-        Vec::new()
+        misspelt::warnings(&self.chunks.borrow(), &self.lua.globals(), &self.environment)
     }
 
     /// The handle through which every call into the script must go.
@@ -99,12 +107,21 @@ impl Sandbox {
     }
 }
 
-fn execute(lua: &Lua, environment: &Table, file: &str, source: &[u8]) -> Result<Value> {
+fn execute(
+    lua: &Lua,
+    environment: &Table,
+    chunks: &Chunks,
+    file: &str,
+    source: &[u8],
+) -> Result<Value> {
     let source = source.strip_prefix(b"\xEF\xBB\xBF").unwrap_or(source);
     if source.starts_with(b"\x1b") {
         // Lua's own refusal names no file.
         let message = format!("{file}:1: attempt to load a binary chunk");
         return Err(Error::SyntaxError { message, incomplete_input: false });
+    }
+    if chunks.borrow().iter().all(|chunk| chunk.file != file) {
+        chunks.borrow_mut().push(Chunk { file: file.into(), source: source.into() });
     }
     lua.load(source)
         .set_name(format!("@{file}"))
@@ -118,9 +135,11 @@ fn require(
     lua: &Lua,
     environment: &Table,
     loading: &Loading,
+    chunks: &Chunks,
     modules: impl Fn(&str) -> std::result::Result<(String, Vec<u8>), String> + 'static,
 ) -> Result<Function> {
     let (environment, loading, cache) = (environment.clone(), loading.clone(), lua.create_table()?);
+    let chunks = chunks.clone();
     lua.create_function(move |lua, name: String| {
         if loading.borrow().is_empty() {
             return Err(Error::runtime("require works only while the script loads"));
@@ -135,7 +154,7 @@ fn require(
             return Err(Error::runtime(format!("require cycle: {chain} -> {file}")));
         }
         loading.borrow_mut().push(file.clone());
-        let result = execute(lua, &environment, &file, &source);
+        let result = execute(lua, &environment, &chunks, &file, &source);
         loading.borrow_mut().pop();
         let value = match result? {
             Value::Nil => Value::Boolean(true),

@@ -6,7 +6,7 @@
 -- luacheck: std lua54, globals string table math utf8 pairs pcall xpcall setmetatable
 
 local host = ...
-local check, rehearse = host.check, host.rehearse
+local check, make_room, rehearse = host.check, host.make_room, host.rehearse
 local error, getmetatable, ipairs, next, rawget = error, getmetatable, ipairs, next, rawget
 local select, tostring, type = select, tostring, type
 local tointeger, maxinteger = math.tointeger, math.maxinteger
@@ -57,6 +57,32 @@ end
 -- Strings
 
 local find, match, gmatch, gsub, rep = string.find, string.match, string.gmatch, string.gsub, string.rep
+local raw_gsub = gsub
+
+-- The library builds a string of over SMALL bytes in a buffer, which fails without collecting
+-- garbage first. Where the length is known, `make_room` comes first; these functions try again.
+local function retrying(name, build)
+  return function(...)
+    local ok, result, count = raw_pcall(build, ...)
+    if not ok then
+      if result == "not enough memory" then
+        make_room(host.memory)
+        return build(...)
+      end
+      -- Under pcall, Lua knows no name for the function.
+      if type(result) == "string" then
+        result = raw_gsub(result, "^(bad argument #%d+ to )'%?'", "%1'" .. name .. "'")
+      end
+      error(result, 0)
+    end
+    if count then return result, count end
+    return result
+  end
+end
+
+gsub, table.concat = retrying("gsub", gsub), retrying("concat", table.concat)
+string.format, string.pack = retrying("format", string.format), retrying("pack", string.pack)
+string.char, utf8.char = retrying("char", string.char), retrying("char", utf8.char)
 
 -- The string that a C function would see, or nil if it would refuse the value.
 local function text(value)
@@ -134,7 +160,18 @@ end
 
 function string.gsub(s, pattern, replacement, most)
   vet(s, pattern, 1, most, true, type(replacement) == "string" and #replacement or 0)
-  return gsub(s, pattern, replacement, most)
+  if type(replacement) ~= "function" or type(s) ~= "string" then return gsub(s, pattern, replacement, most) end
+  -- A function must not run twice, so room is made as the result grows.
+  local size, room = 0, SMALL
+  local function counted(piece)
+    if type(piece) == "string" then size = size + #piece end
+    if size > room then
+      room = size * 1.25
+      make_room(room)
+    end
+    return piece
+  end
+  return raw_gsub(counted(s), pattern, function(...) return counted((replacement(...))) end, most)
 end
 
 function string.rep(s, n, separator)
@@ -143,7 +180,7 @@ function string.rep(s, n, separator)
     local size = (count + 0.0) * #piece + (count - 1.0) * #glue
     if size == 0 then return "" end
     if size > host.memory then host.out_of_memory() end
-    if size > SMALL then check() end
+    if size > SMALL then make_room(size) end
   end
   return rep(s, n, separator)
 end
@@ -157,9 +194,14 @@ local function metered(s)
   return s
 end
 
-function string.lower(s) return lower(metered(s)) end
-function string.upper(s) return upper(metered(s)) end
-function string.reverse(s) return reverse(metered(s)) end
+local function copied(s)
+  if type(s) == "string" and #s > SMALL then make_room(#s) end
+  return s
+end
+
+function string.lower(s) return lower(copied(s)) end
+function string.upper(s) return upper(copied(s)) end
+function string.reverse(s) return reverse(copied(s)) end
 function utf8.len(s, ...) return len(metered(s), ...) end
 function utf8.offset(s, ...) return offset(metered(s), ...) end
 function utf8.codepoint(s, ...) return codepoint(metered(s), ...) end

@@ -14,6 +14,7 @@ fn sandbox(time: Duration) -> Sandbox {
     let modules = |name: &str| {
         let source = match name {
             "counter" => "loads = (loads or 0) + 1 return {}",
+            "lists" => "shared = 1\nreturn { shared, sharde }",
             "cycle" => "\nrequire 'cycle'",
             "broken" => "\n\nx = = 1",
             _ => return Err(format!("no module {name}")),
@@ -32,6 +33,12 @@ fn sandbox(time: Duration) -> Sandbox {
     globals.set("pause", pause.unwrap()).unwrap();
     let fail = lua.create_function(|_, ()| Err::<(), _>(Error::runtime("host:1: down")));
     globals.set("fail", fail.unwrap()).unwrap();
+    // To the script, being asleep is the same as being throttled.
+    let sleep = lua.create_function(|_, millis: u64| {
+        std::thread::sleep(Duration::from_millis(millis));
+        Ok(())
+    });
+    globals.set("sleep", sleep.unwrap()).unwrap();
     sandbox
 }
 
@@ -258,4 +265,149 @@ fn errors_are_one_line_with_a_place() {
     assert!(failure("error(('é'):rep(1e4))").len() < 1000);
     stops(AMPLE, "return ('a'):match('[a')", "t.lua: malformed pattern");
     stops(AMPLE, "local function f() return 1 + f() end f()", "exceeded");
+}
+
+/// Called either way, `body` must succeed `times` times.
+fn serves(sandbox: &Sandbox, body: &str, times: usize) {
+    let (budget, call) = (sandbox.budget(), function(sandbox, body));
+    let require =
+        |result: Result<()>| result.unwrap_or_else(|it| panic!("{body}: {}", describe(&it)));
+    (0..times).for_each(|_| require(budget.run(|| call.call(()))));
+    (0..times).for_each(|_| require(finish(budget.run_async(call.call_async(())))));
+}
+
+#[test]
+fn time_off_the_processor_does_not_count() {
+    let sandbox = sandbox(Duration::from_millis(25));
+    let naps = "for _ = 1, 3 do for _ = 1, 600 do end sleep(30) end for _ = 1, 600 do end";
+    serves(&sandbox, naps, 1);
+    let call = function(&sandbox, &format!("for _ = 1, 2 do {naps} pause(1) end"));
+    finish(sandbox.budget().run_async(call.call_async::<()>(()))).unwrap();
+}
+
+#[test]
+fn calls_inside_one_call_share_its_time() {
+    let sandbox = sandbox(Duration::from_millis(25));
+    let (budget, brief) = (sandbox.budget(), function(&sandbox, "for _ = 1, 600 do end"));
+    let caller = async {
+        for _ in 0..1_000_000 {
+            budget.run_async(brief.call_async::<()>(())).await?;
+        }
+        Ok(())
+    };
+    assert!(describe(&finish(budget.run_async(caller)).unwrap_err()).contains("time budget"));
+}
+
+/// With 10 of its 16 MiB live, in so many tables that one collection outlasts `time`.
+fn crowded(time: Duration) -> Sandbox {
+    let sandbox = sandbox(time);
+    let fill = "big = ('x'):rep(3e5) live = {} for i = 1, 130000 do live[i] = {} end
+        live.more = ('y'):rep(1e6)";
+    sandbox.load("fill.lua", fill.as_bytes()).unwrap();
+    sandbox.lua.gc_collect().unwrap();
+    assert!((10 << 20..11 << 20).contains(&sandbox.lua.used_memory()));
+    sandbox
+}
+
+#[test]
+fn garbage_fails_no_call() {
+    let sandbox = crowded(AMPLE);
+    for build in [
+        "big:upper()",
+        "big:rep(1)",
+        "string.format('%s', big)",
+        "table.concat { big }",
+        "string.pack('c300000', '')",
+        "big:gsub('^y', '')",
+        "('a'):gsub('a', { a = big })",
+        "('a'):gsub('a', function() calls = calls + 1 return big end)",
+    ] {
+        // Some of these leave the heap too full for one more buffer, with no hook in between.
+        for copies in 1..25 {
+            let litter = "kept = big .. 1 ".repeat(copies);
+            let body = format!("calls = 0 {litter} assert(#{build} == 3e5 and calls <= 1)");
+            serves(&sandbox, &body, 1);
+        }
+    }
+    serves(&sandbox, "live = nil assert(#table.concat({ big:rep(12) }) == 36e5)", 1);
+}
+
+#[test]
+fn collecting_garbage_does_not_count() {
+    let sandbox = crowded(Duration::from_millis(5));
+    serves(&sandbox, "for i = 1, 50 do local t = { i, 'k' .. i } end", 3000);
+    serves(&sandbox, "local s = big .. 1", 100);
+    serves(&sandbox, "local s = big:rep(1)", 100);
+}
+
+#[test]
+fn endless_garbage_in_a_full_heap_is_stopped() {
+    let sandbox = crowded(Duration::from_millis(25));
+    for body in ["while true do local t = {} end", "while true do local s = big .. 1 end"] {
+        let call = function(&sandbox, body);
+        let error = sandbox.budget().run(|| call.call::<()>(())).unwrap_err();
+        assert_eq!(describe(&error), "t.lua:1: time budget of 25ms exceeded");
+    }
+}
+
+fn warnings(source: &str) -> Vec<String> {
+    let sandbox = sandbox(AMPLE);
+    sandbox.load("t.lua", source.as_bytes()).map_err(|error| describe(&error)).unwrap();
+    sandbox.warnings()
+}
+
+#[test]
+fn a_misspelt_global_is_named_with_its_line() {
+    let unset = "`guter` is never set, so it is nil; did you mean `gutter`?";
+    let constants = String::from_iter((0..300).map(|n| format!("'k{n}', {n}.5,")));
+    let blank = "\n".repeat(300);
+    for (source, line, expected) in [
+        ("return { 1, guter }, guter", 1, unset),
+        ("return {\n1,\nguter\n-- guter\n}", 3, unset),
+        ("return function() return function()\nif guter then end end end", 2, unset),
+        (&format!("local t = {{ {constants} }}{blank}ok = 1 return {{ ok, guter }}"), 301, unset),
+        ("guter = 1 return gutter", 1, "`guter` is set but never read; did you mean `gutter`?"),
+        ("local t = { late }\nlate = 1", 1, "`late` is nil here, as it is set only further down"),
+        (
+            "do local a end\nreturn a",
+            2,
+            "`a` is nil here, outside the scope of the local of that name",
+        ),
+        ("return zoen", 1, "`zoen` is never set, so it is nil; did you mean `zone`?"),
+        ("return coroutine", 1, "`coroutine` is never set, so it is nil"),
+    ] {
+        assert_eq!(
+            warnings(&format!("local gutter {source}")),
+            [format!("t.lua:{line}: {expected}")]
+        );
+    }
+    let in_module = "lists.lua:2: `sharde` is never set, so it is nil; did you mean `shared`?";
+    assert_eq!(warnings("require 'lists' return shared"), [in_module]);
+}
+
+#[test]
+fn sound_globals_get_no_warning_and_many_mistakes_get_few() {
+    for source in [
+        "return { zone, _G, string, pause }",
+        "require 'counter' return loads",
+        "total = (total or 0) + 1 if cache == nil then cache = {} end",
+        "function a() return b() end function b() last = 1 end return function() return last end",
+        "_G.made = 1 return made",
+        "local _ENV = { x = 1 } return function() return x end",
+        "local t = {} return function() t.x = t.y end",
+        "function unused() end",
+    ] {
+        assert_eq!(warnings(source), [""; 0], "{source}");
+    }
+    let many = warnings(&format!(
+        "return {{ {} }}",
+        String::from_iter((0..5000).map(|n| format!("v{n},")))
+    ));
+    assert_eq!((many.len(), &*many[20]), (21, "t.lua: there are more warnings; fix these first"));
+}
+
+#[test]
+fn a_wrong_argument_names_the_function() {
+    let message = failure("\nlocal s = string.format('%d', 'x')");
+    assert_eq!(message, "t.lua:2: bad argument #2 to 'format' (number expected, got string)");
 }
