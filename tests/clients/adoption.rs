@@ -114,35 +114,55 @@ fn twemproxy(config: &Path, port: u16) -> Process {
     process
 }
 
-/// Runs twemproxy and shuntly side by side on one pool. Returns the importer's notes.
-fn swap_with_twemproxy(settings: &str, servers: &[String]) -> String {
-    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
-    let config = folder.path().join("nutcracker.yml");
-    let servers = String::from_iter(servers.iter().map(|server| format!("   - {server}\n")));
-    let yaml = format!(
-        "alpha:\n  listen: 127.0.0.1:{port}\n  timeout: 30000\n{settings}  servers:\n{servers}"
-    );
-    std::fs::write(&config, yaml).unwrap();
-    let _twemproxy = twemproxy(&config, port);
+/// twemproxy on `port`, and shuntly with the imported config, in front of the same servers.
+struct Pair {
+    port: u16,
+    proxy: Proxy,
+    notes: String,
+    _twemproxy: (Process, tempfile::TempDir),
+}
 
-    let imported = finish(Command::new(SHUNTLY).args(["import", "twemproxy"]).arg(&config));
-    let notes = imported.err.clone();
-    let toml = imported.printed().replace(&format!(":{port}\""), ":${PORT}\"");
-    let proxy = Proxy::with_files(&[("shuntly.toml", &toml)]);
+impl Pair {
+    fn start(settings: &str, servers: &[String]) -> Self {
+        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let config = folder.path().join("nutcracker.yml");
+        let servers = String::from_iter(servers.iter().map(|server| format!("   - {server}\n")));
+        let yaml = format!(
+            "alpha:\n  listen: 127.0.0.1:{port}\n  timeout: 30000\n{settings}  servers:\n{servers}"
+        );
+        std::fs::write(&config, yaml).unwrap();
+        let _twemproxy = (twemproxy(&config, port), folder);
+
+        let imported = finish(Command::new(SHUNTLY).args(["import", "twemproxy"]).arg(&config));
+        let notes = imported.err.clone();
+        let toml = imported.printed().replace(&format!(":{port}\""), ":${PORT}\"");
+        Self { port, proxy: Proxy::with_files(&[("shuntly.toml", &toml)]), notes, _twemproxy }
+    }
+
+    fn clients(&self) -> [Client; 2] {
+        [self.port, self.proxy.port].map(Client::connect)
+    }
+}
+
+/// Has each read what the other wrote. Returns the importer's notes.
+fn swap_with_twemproxy(settings: &str, servers: &[String]) -> String {
+    let pair = Pair::start(settings, servers);
+    let (port, proxy) = (pair.port, &pair.proxy);
     for (writer, reader, prefix) in [(port, proxy.port, "old"), (proxy.port, port, "new")] {
         for prefix in [prefix.into(), format!("{{{prefix}}}é")] {
             write(Client::connect(writer), &prefix);
             assert_eq!(hits(Client::connect(reader), &prefix), KEYS, "{prefix} under {settings}");
         }
     }
-    notes
+    pair.notes
 }
 
 #[test]
 fn twemproxy_with_its_defaults() {
     let servers = fleet();
     let entries = Vec::from_iter(servers.iter().map(|server| format!("{}:1", server.address())));
-    assert_eq!(swap_with_twemproxy("", &entries), "");
+    let notes = swap_with_twemproxy("", &entries);
+    assert!(!notes.contains("alpha"), "{notes}");
     assert_spread(&servers);
 }
 
@@ -177,4 +197,50 @@ fn twemproxy_with_unix_servers() {
         process
     });
     swap_with_twemproxy("", &paths.map(|path| format!("{}:1", path.display())));
+}
+
+#[test]
+fn twemproxy_and_its_import_take_the_same_clients_and_values_and_no_flush() {
+    let server = Memcached::on(free_port(), &["-m", "256", "-I", "32m"]);
+    let settings = "  client_connections: 2\n  server_connections: 100\n";
+    let pair = Pair::start(settings, &[format!("{}:1", server.address())]);
+    let mut crowd = Vec::from_iter((0..5).flat_map(|_| pair.clients()));
+    crowd.iter_mut().for_each(|client| assert_eq!(client.set("k", "v"), "STORED"));
+
+    let large = "x".repeat(20 << 20);
+    for (mut client, key) in pair.clients().into_iter().zip(["theirs", "ours"]) {
+        assert_eq!(client.set(key, &large), "STORED");
+        assert!(client.get(key).unwrap() == large);
+    }
+
+    let [mut theirs, mut ours] = pair.clients();
+    theirs.send("flush_all\r\n");
+    assert_eq!(theirs.rest(), b"");
+    assert_eq!(ours.ask("flush_all"), "CLIENT_ERROR flush_all not allowed");
+    assert_eq!(server.client().get("k").unwrap(), "v");
+}
+
+#[test]
+fn twemproxy_and_its_import_take_a_restarted_server_back() {
+    let mut servers = [Memcached::apart(), Memcached::apart()];
+    let entries = servers.each_ref().map(|server| format!("{}:1", server.address()));
+    // An hour, so that no wait below could outlast it.
+    let pair = Pair::start("  server_retry_timeout: 3600000\n", &entries);
+    write(pair.proxy.client(), "old");
+    servers[0].process.kill();
+
+    let [mut theirs, mut ours] = pair.clients();
+    let keys = Vec::from_iter((1..=100).map(|number| format!("old:{number}")));
+    let get = format!("get {}\r\n", keys.join(" "));
+    theirs.send(&get);
+    ours.send(&get);
+    assert!(theirs.values().is_err() && pair.notes.contains("twemproxy fails all of it"));
+    assert!((1..100).contains(&ours.values().unwrap().len()));
+
+    servers[0].restart();
+    for mut client in pair.clients() {
+        wait_until("every key is stored", || {
+            keys.iter().all(|key| client.set(key, "v") == "STORED")
+        });
+    }
 }

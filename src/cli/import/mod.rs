@@ -1,13 +1,34 @@
 //! Turns a twemproxy configuration into one of ours that places every key on the same server.
 //!
-//! A pool whose placement cannot be matched is left out. Whatever is left out or behaves
-//! differently gets a note.
+//! A pool whose placement cannot be matched, or that `shuntly check` would refuse, is left out.
+//! Whatever is left out or behaves differently gets a note.
 
 mod pool;
 
 use serde_norway::Mapping;
 
 use self::pool::{Pool, scalar};
+use crate::config::Config;
+use crate::generation::{Backing, Discovered, Generation};
+
+/// twemproxy leaves the size of a value to the server. This is the most that fits the default
+/// `buffer_memory`.
+const LIMITS: &str = "\n[limits]\nmax_value = \"64MiB\"\n";
+
+/// How every import differs from its original.
+const DIFFERENCES: [&str; 7] = [
+    "twemproxy passes values of any size; raise limits.max_value if the servers take more than 64MiB",
+    "twemproxy queues without bound; here clients, lines and queues have limits, which \
+     limits.max_connections, limits.max_line and each pool's max_requests and max_bytes raise",
+    "flush_all is refused with an error, where twemproxy hangs up; gat, stats, and meta and binary \
+     commands are served",
+    "a get of several keys returns the hits of the servers that answered, where twemproxy fails all of it",
+    "a server that refuses connections, or fails max_failures times in a row, is not asked until it \
+     passes a probe; the keys whose writes it missed are then deleted from it",
+    "twemproxy has one thread; shuntly has one for each CPU unless `threads` is set, and each has its \
+     own connections to every server",
+    "twemproxy's stats port is replaced by HTTP on `admin`, which is 127.0.0.1:9150 unless set",
+];
 
 #[derive(Debug)]
 pub struct Imported {
@@ -19,10 +40,14 @@ pub struct Imported {
 pub fn twemproxy(yaml: &str) -> Result<Imported, String> {
     let document: Mapping = serde_norway::from_str(yaml.trim_start_matches('\u{FEFF}'))
         .map_err(|error| format!("this is not a twemproxy configuration: {error}"))?;
-    let (mut pools, mut notes) = (Vec::new(), Vec::new());
+    let (mut pools, mut notes) = (Vec::<Pool>::new(), Vec::new());
     for (name, settings) in document {
         let name = scalar(&name).ok_or("every top-level key must be the name of a pool")?;
-        match pool::convert(&name, settings) {
+        let vet = |pool: Pool| match pools.iter().any(|other| other.address == pool.address) {
+            true => Err("an earlier pool listens on the same address".into()),
+            false => check(&pool.toml).map(|()| pool),
+        };
+        match pool::convert(&name, settings).and_then(vet) {
             Ok(pool) => {
                 notes.extend(pool.notes.iter().map(|note| format!("pool {name:?}: {note}")));
                 pools.push(pool);
@@ -34,25 +59,21 @@ pub fn twemproxy(yaml: &str) -> Result<Imported, String> {
         notes.insert(0, "there is no memcached pool that can be imported".into());
         return Err(notes.join("\n"));
     }
-    let limits = limits(&pools, &mut notes);
+    notes.extend(DIFFERENCES.map(String::from));
     let mut toml = String::from("# Imported from twemproxy.\n");
     // Notes hold the user's text only in `{:?}` form, which escapes line ends.
     toml.extend(notes.iter().map(|note| format!("# Note: {note}\n")));
-    toml.extend(pools.into_iter().map(|pool| pool.toml).chain(limits));
+    toml.extend(pools.into_iter().map(|pool| pool.toml).chain([LIMITS.into()]));
+    check(&toml)?;
     Ok(Imported { toml, notes })
 }
 
-/// Our limit on clients covers the process, so it exists only if every pool had one.
-fn limits(pools: &[Pool], notes: &mut Vec<String>) -> Option<String> {
-    let total: Option<u64> = pools.iter().map(|pool| pool.max_clients.map(u64::from)).sum();
-    if pools.len() > 1 && pools.iter().any(|pool| pool.max_clients.is_some()) {
-        let outcome = match total {
-            Some(_) => "is the sum over all pools",
-            None => "is left out, since only some pools set it",
-        };
-        notes.push(format!("client_connections {outcome}: max_connections covers all listeners"));
-    }
-    total.map(|total| format!("\n[limits]\nmax_connections = {total}\n"))
+/// What `shuntly check` does.
+fn check(toml: &str) -> Result<(), String> {
+    let built = Config::from_text(toml).and_then(|config| {
+        Generation::build(config.into(), None, &Discovered::new(), Backing::Real)
+    });
+    built.map(drop).map_err(|cause| format!("shuntly would refuse it: {cause:?}"))
 }
 
 #[cfg(test)]
@@ -83,15 +104,15 @@ mod tests {
    - cache:11211:2 b
 ";
         let expected = toml::toml! {
-            listen = [{ address = "127.0.0.1:22123", name = "gamma", pool = "gamma" }]
-            limits = { max_connections = 500 }
+            listen = [{ address = "127.0.0.1:22123", name = "gamma", pool = "gamma", flush_all = false }]
+            limits = { max_value = "64MiB" }
             [pools.gamma]
             placement = "twemproxy-modula"
             hash = "md5"
             hash_tag = "{}"
             timeout = "400ms"
             connections = 2
-            probe_interval = "2000ms"
+            probe_interval = "100ms"
             max_failures = 3
             servers = [
                 { address = "127.0.0.1:11212", weight = 1 },
@@ -100,7 +121,49 @@ mod tests {
         };
         let (config, notes) = import(&yaml.replace('\n', "\r\n"));
         assert_eq!(config, expected);
-        assert!(notes.contains("backlog") && notes.contains("auto_eject_hosts"), "{notes}");
+        for key in ["backlog", "auto_eject_hosts", "server_retry_timeout", "client_connections"] {
+            assert!(notes.contains(key), "{key}: {notes}");
+        }
+    }
+
+    #[test]
+    fn numbers_are_brought_into_range_or_left_out_with_a_note() {
+        let eject = "auto_eject_hosts: true";
+        for (settings, key, expected, note) in [
+            ("server_connections: 100", "connections", Some(64), "100 is lowered to 64"),
+            (
+                &format!("{eject}, server_failure_limit: 5000"),
+                "max_failures",
+                Some(1000),
+                "lowered",
+            ),
+            (&format!("{eject}, server_failure_limit: 0"), "max_failures", Some(1), "auto_eject"),
+            (eject, "max_failures", Some(2), "auto_eject"),
+            ("server_failure_limit: 1", "max_failures", None, "only with auto_eject_hosts"),
+            ("timeout: 0", "timeout", None, "waits forever"),
+        ] {
+            let (config, notes) =
+                import(&format!("a: {{listen: 'a:1', servers: ['b:1:1'], {settings}}}"));
+            assert_eq!(config["pools"]["a"].get(key), expected.map(toml::Value::Integer).as_ref());
+            assert!(notes.contains(note), "{settings}: {notes}");
+        }
+    }
+
+    #[test]
+    fn a_pool_that_check_would_refuse_is_left_out() {
+        let long_name = format!("'b:1:1 {}'", "n".repeat(600));
+        for (port, servers, cause) in [
+            (1, "'b:1:1'", "same address"),
+            (2, "'b:1:1', 'b:1:2'", "both placed as"),
+            (2, "'b:1:2000000000', 'c:1:2000000000', 'd:1:2000000000'", "weights add up"),
+            (2, &long_name, "600 bytes"),
+        ] {
+            let (config, notes) = import(&format!(
+                "good: {{listen: 'a:1', servers: ['b:1:1']}}\nbad: {{listen: 'a:{port}', servers: [{servers}]}}"
+            ));
+            assert!(notes.contains("\"bad\" is left out") && notes.contains(cause), "{notes}");
+            assert!(config["pools"].get("bad").is_none());
+        }
     }
 
     #[test]
@@ -142,7 +205,7 @@ mod tests {
     fn user_text_stays_inside_strings_and_comments() {
         let yaml = r#""a\"]\nx=1": {listen: "a:1", "k\ny=1\x7f": 1, servers: ["b:1:1 ${N}\\\""]}"#;
         let (config, _) = import(yaml);
-        assert_eq!(config.keys().collect::<Vec<_>>(), ["listen", "pools"]);
+        assert_eq!(config.keys().collect::<Vec<_>>(), ["limits", "listen", "pools"]);
         assert_eq!(config["pools"]["a\"]\nx=1"]["servers"][0]["name"].as_str(), Some("$${N}\\\""));
     }
 }

@@ -7,10 +7,17 @@ use crate::net::Address;
 const HASHES: [&str; 7] =
     ["fnv1a_64", "fnv1a_32", "md5", "one_at_a_time", "murmur", "crc32", "crc32a"];
 
+/// twemproxy tries a server again at every request, so the probes, which slow to eight times
+/// this, have to be frequent.
+const PROBE_INTERVAL: &str = "100ms";
+const MOST_CONNECTIONS: u32 = 64;
+const MOST_FAILURES: u32 = 1000;
+
 pub struct Pool {
+    /// Of its listener.
+    pub address: String,
     pub toml: String,
     pub notes: Vec<String>,
-    pub max_clients: Option<u32>,
 }
 
 /// A pool's settings. Reading one removes it, so what remains was not carried over.
@@ -27,12 +34,26 @@ impl Settings {
         text.parse().map_err(|_| format!("{key} is {text:?}; write true or false"))
     }
 
-    /// Zero counts as unset.
     fn number(&mut self, key: &str) -> Result<Option<u32>, String> {
-        let text = self.text(key)?.unwrap_or("0".into());
-        let number =
-            text.parse().map_err(|_| format!("{key} is {text:?}; write a whole number"))?;
-        Ok((number > 0).then_some(number))
+        let parse = |text: String| {
+            text.parse().map_err(|_| format!("{key} is {text:?}; write a whole number"))
+        };
+        self.text(key)?.map(parse).transpose()
+    }
+
+    /// A number from 1 to `most`.
+    fn count(
+        &mut self,
+        key: &str,
+        most: u32,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<u32>, String> {
+        let number = self.number(key)?;
+        if let Some(number) = number.filter(|&number| number > most) {
+            notes
+                .push(format!("{key} {number} is lowered to {most}, the most that shuntly allows"));
+        }
+        Ok(number.map(|number| number.clamp(1, most)))
     }
 }
 
@@ -53,48 +74,56 @@ pub fn convert(name: &str, settings: Value) -> Result<Pool, String> {
     if settings.flag("redis")? {
         return Err("it is a Redis pool, and shuntly speaks only memcached's protocols".into());
     }
-    let listen = listener(&settings.text("listen")?.ok_or("it has no `listen`")?)?;
+    let (address, listen) = listener(&settings.text("listen")?.ok_or("it has no `listen`")?)?;
     let placement = placement(&mut settings)?;
     let tuning = tuning(&mut settings, &mut notes)?;
     let servers = servers(&mut settings)?;
-    let max_clients = settings.number("client_connections")?;
     for key in settings.0.keys() {
         let key = scalar(key).unwrap_or_default();
         notes.push(format!("{key:?} is left out: {}", why_left_out(&key)));
     }
     let (key, name) = (table_key(name)?, quote(name));
     let toml = format!(
-        "\n[[listen]]\n{listen}name = {name}\npool = {name}\n\
+        "\n[[listen]]\n{listen}name = {name}\npool = {name}\nflush_all = false\n\
          \n[pools.{key}]\n{placement}{tuning}servers = [\n{servers}]\n"
     );
-    Ok(Pool { toml, notes, max_clients })
+    Ok(Pool { address, toml, notes })
 }
 
 fn why_left_out(key: &str) -> &'static str {
     match key {
-        "backlog" => "shuntly sets the listen backlog itself",
+        "backlog" => "shuntly asks for the longest that the kernel allows",
+        "client_connections" => {
+            "twemproxy ignores it too; limits.max_connections would enforce one"
+        }
+        "server_failure_limit" => "twemproxy uses it only with auto_eject_hosts",
+        "server_retry_timeout" => {
+            "it times only twemproxy's ejections; shuntly takes a server back once it passes a probe"
+        }
         "preconnect" => "shuntly decides itself when to connect to a server",
-        "tcpkeepalive" | "reuseport" => "shuntly sets socket options itself",
+        "tcpkeepalive" => "shuntly always has it on",
+        "reuseport" => "shuntly does not share its port with another process",
         "redis_auth" | "redis_db" => "it applies only to Redis",
         _ => "shuntly knows no such twemproxy setting",
     }
 }
 
-/// `host:port`, or `/path` with an optional octal mode.
-fn listener(text: &str) -> Result<String, String> {
+/// The address and TOML for `host:port`, or for `/path` with an optional octal mode.
+fn listener(text: &str) -> Result<(String, String), String> {
     let (place, mode) = match text.rsplit_once(' ') {
         Some((path, mode)) if text.starts_with('/') => (path, Some(mode)),
         _ => (text, None),
     };
     let invalid = || format!("listen is {text:?}; write `host:port` or `/path [mode]`");
-    let mut toml = format!("address = {}\n", quote(&address(place).ok_or_else(invalid)?));
+    let address = address(place).ok_or_else(invalid)?;
+    let mut toml = format!("address = {}\n", quote(&address));
     match mode.map(|mode| u32::from_str_radix(mode, 8)) {
         // twemproxy takes a mode of zero to mean none.
         None | Some(Ok(0)) => {}
         Some(Ok(mode @ ..=0o777)) => toml += &format!("mode = \"{mode:04o}\"\n"),
         Some(_) => return Err(invalid()),
     }
-    Ok(toml)
+    Ok((address, toml))
 }
 
 /// Our spelling of an address. twemproxy writes IPv6 without brackets.
@@ -130,23 +159,19 @@ fn placement(settings: &mut Settings) -> Result<String, String> {
 }
 
 fn tuning(settings: &mut Settings, notes: &mut Vec<String>) -> Result<String, String> {
-    let mut toml = String::new();
-    match settings.number("timeout")? {
+    let mut toml = format!("probe_interval = \"{PROBE_INTERVAL}\"\n");
+    match settings.number("timeout")?.filter(|&millis| millis > 0) {
         Some(millis) => toml += &format!("timeout = \"{millis}ms\"\n"),
         None => notes.push(
             "without a timeout twemproxy waits forever; shuntly's default timeout applies".into(),
         ),
     }
-    if let Some(count) = settings.number("server_connections")? {
+    if let Some(count) = settings.count("server_connections", MOST_CONNECTIONS, notes)? {
         toml += &format!("connections = {count}\n");
     }
-    if let Some(millis) = settings.number("server_retry_timeout")? {
-        toml += &format!("probe_interval = \"{millis}ms\"\n");
-    }
-    if let Some(count) = settings.number("server_failure_limit")? {
-        toml += &format!("max_failures = {count}\n");
-    }
     if settings.flag("auto_eject_hosts")? {
+        let count = settings.count("server_failure_limit", MOST_FAILURES, notes)?.unwrap_or(2);
+        toml += &format!("max_failures = {count}\n");
         notes.push(
             "auto_eject_hosts is left out: rehashing a dead server's keys brings stale values \
              back, so they fail until it returns; use route.failover for a stand-in"
