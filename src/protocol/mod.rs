@@ -34,8 +34,9 @@ pub use request::{Command, Effect, Request};
 /// The longest key that memcached accepts.
 pub const MAX_KEY: usize = 250;
 
-/// What `version` answers. libmemcached refuses a version that does not look like memcached's.
-pub const VERSION: &str = concat!("1.6.45-shuntly-", env!("CARGO_PKG_VERSION"));
+/// What `version` answers: that of the memcached whose protocol this is, and nothing more.
+/// libmemcached reads the first three numbers, and Node's `memcached` the last three.
+pub const VERSION: &str = "1.6.45";
 
 pub const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format";
 pub const TOO_LARGE: &str = "SERVER_ERROR object too large for cache";

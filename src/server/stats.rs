@@ -59,7 +59,7 @@ fn general(lines: &mut Lines, live: &Live, generation: &Generation, stores: &[St
     lines.add("pid", std::process::id());
     lines.add("uptime", clock::uptime().as_secs());
     lines.add("time", clock::unix_seconds());
-    lines.add("version", VERSION);
+    lines.add("version", format_args!("{VERSION}-shuntly-{}", env!("CARGO_PKG_VERSION")));
     lines.add("pointer_size", usize::BITS);
     if let Ok(stat) = procfs::process::Process::myself().and_then(|process| process.stat()) {
         for (name, ticks) in [("rusage_user", stat.utime), ("rusage_system", stat.stime)] {

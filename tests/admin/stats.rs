@@ -94,6 +94,13 @@ fn every_field_has_a_name_that_memcached_uses() {
     proxy.client().expect("stats cachedump 1 0\r\nstats nonsense\r\n", "END\r\nERROR\r\n");
 }
 
+#[test]
+fn stats_has_shuntlys_own_version() {
+    let proxy = Proxy::start(EMBEDDED, "");
+    let version = &fields(&mut proxy.client(), "stats")["version"];
+    assert_eq!(version, concat!("1.6.45-shuntly-", env!("CARGO_PKG_VERSION")));
+}
+
 /// The rules under which memcached_exporter reports `memcached_up 1`.
 #[test]
 fn the_fields_that_memcached_exporter_requires_are_there() {

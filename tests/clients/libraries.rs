@@ -56,6 +56,7 @@ tests! {
     django_pylibmc: works("python3 clients.py django_pylibmc");
     dalli: works("ruby dalli.rb");
     dalli_sasl: logs_in("ruby dalli.rb");
+    node_memcached: works("node memcached.mjs");
     spymemcached_text: works(&format!("{SPY} TEXT"));
     spymemcached_binary: works(&format!("{SPY} BINARY"));
     spymemcached_sasl: logs_in(&format!("{SPY} BINARY"));

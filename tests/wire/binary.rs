@@ -81,7 +81,7 @@ fn an_oversized_value_is_skipped_and_only_a_set_removes_the_old_one() {
 fn commands_without_a_key_are_answered() {
     let setup = Setup::start(0, "");
     let mut client = setup.proxy.client();
-    assert!(Packet::new(VERSION, "").ask(&mut client).value.starts_with(b"1.6.45-shuntly-"));
+    assert_eq!(Packet::new(VERSION, "").ask(&mut client).value, b"1.6.45");
     assert_eq!(Packet::new(STAT, "bogus").ask(&mut client).status, NOT_FOUND);
     client.send(Packet::new(STAT, "").bytes());
     let stats = std::iter::repeat_with(|| Packet::read(&mut client))

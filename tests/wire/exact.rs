@@ -220,7 +220,7 @@ fn commands_without_a_key_are_answered() {
         ("flush_all 0 noreply|get k|", "END|"),
         ("flush_all x|", "CLIENT_ERROR invalid exptime argument|"),
         ("stats cachedump 1 0|", "END|"),
-        ("version|", concat!("VERSION 1.6.45-shuntly-", env!("CARGO_PKG_VERSION"), "|")),
+        ("version|", "VERSION 1.6.45|"),
     ]);
 }
 

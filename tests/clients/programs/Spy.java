@@ -25,7 +25,7 @@ public final class Spy {
         values(cache);
         conditions(cache);
         many(cache);
-        same(true, cache.getVersions().get(server).startsWith("1.6."));
+        same("1.6.45", cache.getVersions().get(server));
         same(true, Long.parseLong(cache.getStats().get(server).get("cmd_set")) > 0);
         System.out.println("done");
     }

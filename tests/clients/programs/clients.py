@@ -61,7 +61,7 @@ def pymemcache():
         assert cache.set("login", "{username} {password}".format(**LOGIN))
     basics(cache, [b"", *BLOBS])
     edits(cache)
-    assert cache.version().startswith(b"1.6.")
+    assert cache.version() == b"1.6.45"
     assert cache.stats()[b"cmd_set"] >= len(ITEMS)
 
     # With its default of noreply, one stray line would shift every later reply.

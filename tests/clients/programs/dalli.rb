@@ -46,7 +46,7 @@ items = (1..300).to_h { |number| ["many:#{number}", "value #{number}"] }
 cache.multi { items.each { |key, item| cache.set(key, item) } }
 same items, cache.get_multi('absent', *items.keys)
 
-same '1.6.', cache.version.values.first[0, 4]
+same '1.6.45', cache.version.values.first
 same true, cache.stats.values.first['cmd_set'].to_i >= items.size
 cache.flush
 same({}, cache.get_multi(*items.keys))

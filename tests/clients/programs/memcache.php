@@ -32,7 +32,7 @@ $items = array_combine($keys, array_map('strrev', $keys));
 same(true, $cache->set($items));
 same($items, $cache->get(['absent', ...$keys]));
 
-same('1.6.', substr($cache->getVersion(), 0, 4));
+same('1.6.45', $cache->getVersion());
 same(true, $cache->flush());
 same([], $cache->get($keys));
 echo "done\n";

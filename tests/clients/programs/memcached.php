@@ -71,7 +71,7 @@ same(true, $cache->getDelayed($keys, true));
 same($items, array_column($cache->fetchAll(), 'value', 'key'));
 same(['many:1' => true, 'absent' => Memcached::RES_NOTFOUND], $cache->deleteMulti(['many:1', 'absent']));
 
-same(1, preg_match('/^1\.6\.\d+$/', current($cache->getVersion())));
+same('1.6.45', current($cache->getVersion()));
 same(true, current($cache->getStats())['cmd_set'] >= 500);
 same(true, $cache->flush());
 same([], $cache->getMulti($keys));
