@@ -7,8 +7,8 @@ metadata:
 data:
   shuntly.toml: |
     threads = 1
-    # The kubelet and Prometheus come to the Pod's address. Clients come over loopback.
-    admin = "0.0.0.0:9150"
+    # The kubelet and Prometheus come to the Pod's address, IPv4 or IPv6. Clients come over loopback.
+    admin = "[::]:9150"
     buffer_memory = "32MiB"
 
     [log]

@@ -156,7 +156,7 @@ tests:
     interval: 1m
     input_series:
       - series: 'shuntly_buffer_bytes{job="shuntly", instance="a:9150"}'
-        values: 50x9 95x10
+        values: 50x9 73x10
       - series: 'shuntly_buffer_limit_bytes{job="shuntly", instance="a:9150"}'
         values: 100x20
     alert_rule_test:

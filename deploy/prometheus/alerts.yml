@@ -74,8 +74,9 @@ groups:
         annotations:
           summary: "The route script of {{ $labels.instance }} fails requests; its log gives the line."
 
+      # Requests wait when they would take it past three quarters, which holds it just below that.
       - alert: ShuntlyBuffersFull
-        expr: shuntly_buffer_bytes / shuntly_buffer_limit_bytes > 0.9
+        expr: shuntly_buffer_bytes / shuntly_buffer_limit_bytes > 0.7
         for: 5m
         labels: { severity: warning }
         annotations:

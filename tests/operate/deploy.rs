@@ -75,6 +75,44 @@ fn the_proxy_and_the_sidecar_look_for_the_charts_headless_service() {
     assert_says(&check_config_map(&sidecar).unwrap(), &[&record]);
 }
 
+fn workload<'a>(manifests: &'a [Value], kind: &str) -> &'a Value {
+    &manifests.iter().find(|it| it["kind"] == kind).unwrap()["spec"]
+}
+
+#[test]
+fn the_charts_nodes_have_the_policy_that_honours_min_ready_seconds() {
+    let rendered = manifests(&succeed(&mut tool("helm", &["template", "cache", CHART])));
+    let nodes = workload(&rendered, "StatefulSet");
+    assert_eq!(nodes["podManagementPolicy"], "OrderedReady");
+    assert_eq!(nodes["minReadySeconds"], 30);
+}
+
+#[test]
+fn the_charts_pods_listen_on_both_families_unless_told_otherwise() {
+    network::isolated(|_| {
+        for (value, has_ipv6) in [("proxy.replicas=1", true), ("listenHost=0.0.0.0", false)] {
+            let values = format!("--set=nodes.engine=shuntly,{value}");
+            let rendered = manifests(&succeed(&mut tool("helm", &["template", CHART, &values])));
+            let toml = check_config_map(&rendered).unwrap();
+            let discover = toml.lines().find(|line| line.starts_with("discover")).unwrap();
+            let folder = folder(&[("shuntly.toml", &toml.replace(discover, "embedded = {}"))]);
+            for kind in ["Deployment", "StatefulSet"] {
+                let arguments =
+                    &workload(&rendered, kind)["template"]["spec"]["containers"][0]["args"];
+                let arguments = arguments.as_array().unwrap().iter();
+                let arguments =
+                    arguments.map(|it| it.as_str().unwrap().replace("/etc/shuntly/", ""));
+                let _pod =
+                    Process::spawn(shuntly(&folder, &[]).args(arguments).stderr(Stdio::null()));
+                for port in [11211, 9150] {
+                    wait_until("it listens on IPv4", || listens(port));
+                    assert_eq!(std::net::TcpStream::connect(("::1", port)).is_ok(), has_ipv6);
+                }
+            }
+        }
+    });
+}
+
 #[test]
 fn the_compose_demo_is_valid_and_mounts_files_that_exist() {
     let arguments = ["-f", "deploy/compose/compose.yaml", "config", "--format", "json"];

@@ -6,6 +6,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 clusterDomain: cluster.local
+# Where shuntly listens. "::" takes IPv4 and IPv6; use 0.0.0.0 on a kernel booted without IPv6.
+listenHost: "::"
 
 proxy:
   # False leaves only the cache nodes, for applications that run shuntly as a sidecar.
@@ -16,6 +18,8 @@ proxy:
   threads: 2
   # Seconds that a stopping proxy still accepts, while the Service drops it.
   shutdownDelay: 5
+  # Of the Service. PreferDualStack gives it an address of each family; list both in `allow`.
+  ipFamilyPolicy: SingleStack
   # Networks that may connect. Empty allows all.
   allow: []
   # TOML for the top of the file, such as `read_errors = "miss"`.

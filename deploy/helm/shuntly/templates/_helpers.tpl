@@ -11,6 +11,17 @@
 _memcache._tcp.{{ include "shuntly.name" . }}-nodes.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}.
 {{- end -}}
 
+{{- define "shuntly.host" -}}
+{{- $host := .Values.listenHost | default "::" -}}
+{{ ternary (printf "[%s]" $host) $host (contains ":" $host) }}
+{{- end -}}
+
+{{/* Parallel ignores minReadySeconds. But a live StatefulSet refuses a new policy, so it keeps its own. */}}
+{{- define "shuntly.nodesPolicy" -}}
+{{- $live := lookup "apps/v1" "StatefulSet" .Release.Namespace (printf "%s-nodes" (include "shuntly.name" .)) -}}
+{{ dig "spec" "podManagementPolicy" "OrderedReady" $live }}
+{{- end -}}
+
 {{/* This and the next two take a list: the chart's context and "proxy" or "nodes". */}}
 {{- define "shuntly.selector" -}}
 app.kubernetes.io/name: shuntly

@@ -10,7 +10,7 @@ metadata:
   labels: {{- include "shuntly.labels" (list . "proxy") | nindent 4 }}
 data:
   shuntly.toml: |
-    admin = "0.0.0.0:9150"
+    admin = "{{ include "shuntly.host" . }}:9150"
     {{- if $proxy.routes }}
     routes = "routes.lua"
     {{- end }}
@@ -23,7 +23,7 @@ data:
     delay = "{{ int $proxy.shutdownDelay }}s"
 
     [[listen]]
-    address = "0.0.0.0:11211"
+    address = "{{ include "shuntly.host" . }}:11211"
     {{- with $proxy.allow }}
     allow = {{ toJson . }}
     {{- end }}

@@ -11,7 +11,7 @@ metadata:
 spec:
   serviceName: {{ $name }}
   replicas: {{ $nodes.replicas }}
-  podManagementPolicy: Parallel
+  podManagementPolicy: {{ include "shuntly.nodesPolicy" . }}
   # Lets every proxy find a replaced node before the next one goes.
   minReadySeconds: 30
   selector:
@@ -30,8 +30,8 @@ spec:
           {{- else }}
           image: {{ include "shuntly.image" . | quote }}
           args:
-            - --listen=0.0.0.0:11211
-            - --admin=0.0.0.0:9150
+            - --listen={{ include "shuntly.host" . }}:11211
+            - --admin={{ include "shuntly.host" . }}:9150
             - --memory={{ int $nodes.memory }}
             - --threads={{ $nodes.threads }}
             - --log-format=json

@@ -28,8 +28,11 @@ spec:
         - name: shuntly
           image: {{ include "shuntly.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          # Threads need a restart, so they are here, where a change replaces the Pods.
-          args: [--config, /etc/shuntly/shuntly.toml, --threads, "{{ $proxy.threads }}"]
+          # These need a restart, so they are here, where a change replaces the Pods.
+          args:
+            - --config=/etc/shuntly/shuntly.toml
+            - --threads={{ $proxy.threads }}
+            - --admin={{ include "shuntly.host" . }}:9150
           env: {{ toJson $proxy.env }}
           ports:
             - { name: memcache, containerPort: 11211 }
@@ -58,6 +61,7 @@ spec:
   {{- if eq $proxy.kind "DaemonSet" }}
   internalTrafficPolicy: Local
   {{- end }}
+  ipFamilyPolicy: {{ $proxy.ipFamilyPolicy | default "SingleStack" }}
   selector: {{- include "shuntly.selector" $part | nindent 4 }}
   ports:
     - { name: memcache, port: 11211, targetPort: memcache }
