@@ -125,13 +125,13 @@ async fn settle(server: &Server, health: &Health) -> Option<bool> {
                 mailbox.post(ticket, reply);
             }
         }
-        let mut sound = true;
+        let (mut sound, mut failures) = (true, 0);
         for _ in 0..batch.len() {
             let (ticket, reply) = mailbox.next().await;
             let (key, version) = &batch[ticket as usize];
             // A server that cannot be sent the key cannot serve it either.
             if reply.is_failed() && reply.cause != Cause::Unsupported {
-                (took_all, sound) = (false, sound && !is_unanswered(&reply));
+                (failures, sound) = (failures + 1, sound && !is_unanswered(&reply));
                 continue;
             }
             // The stand-ins come to owe the key before this server may take a newer write.
@@ -139,8 +139,10 @@ async fn settle(server: &Server, health: &Health) -> Option<bool> {
             health.update(|state| state.log.settle(key, *version));
         }
         health.settled.notify_waiters();
-        if !sound {
-            return None;
+        took_all &= failures == 0;
+        // A long log that is refused must not be sent whole at every try.
+        if !sound || failures == BATCH {
+            return sound.then_some(false);
         }
     }
 }

@@ -353,8 +353,9 @@ fn error(line: &[u8]) -> Option<Reply> {
         Some(Reply::saying(Status::Error, line))
     } else {
         let message = line.strip_prefix(b"SERVER_ERROR ")?;
-        // Another shuntly says this of the servers behind it, of which some may have taken it.
-        let lacks = message == Cause::Unsupported.message().as_bytes();
+        // Another shuntly, new or old, says this of its servers, of which some may have taken it.
+        let lacks = message == Cause::Unsupported.message().as_bytes()
+            || message == b"the server is too old for meta commands";
         let cause = if lacks { Cause::Unsupported } else { Cause::Server };
         Some(Reply { value: Some(Bytes::copy(message)), ..Reply::failed(cause, true) })
     }

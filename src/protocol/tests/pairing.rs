@@ -74,13 +74,14 @@ fn the_usual_refusals_of_a_write_need_no_audit() {
 #[test]
 fn hits_come_in_any_order_and_as_often_as_they_were_asked_for() {
     let mut random = Rng::with_seed(3);
+    let is_held = |key: &u8| !key.is_multiple_of(3);
     for _ in 0..200 {
         let keys = Vec::from_iter((0..random.usize(1..30)).map(|_| random.u8(..12)));
-        let mut hits = Vec::from_iter(keys.iter().filter(|&key| key % 3 > 0));
+        let mut hits = Vec::from_iter(keys.iter().filter(|key| is_held(key)));
         random.shuffle(&mut hits);
         let asked = String::from_iter(keys.iter().map(|key| format!("get k{key}|")));
         let hits = String::from_iter(hits.iter().map(|key| format!("VALUE k{key} 0 2|{key:02}|")));
-        let word = |key: &u8| if key % 3 > 0 { format!("{key:02} ") } else { "Miss ".into() };
+        let word = |key: &u8| if is_held(key) { format!("{key:02} ") } else { "Miss ".into() };
         let expected = String::from_iter(keys.iter().map(word)) + "Miss";
         assert_eq!(paired(&(asked + "gets k1|"), &(hits + "END|END|")), expected);
     }
