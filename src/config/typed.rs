@@ -16,7 +16,6 @@ use toml::de::{DeTable, DeValue};
 use crate::logging::printable;
 use crate::units::suggest;
 
-const WHOLE_NUMBER: &str = "a whole number, 0 or more, without quotes";
 const TABLE: &str = "a table";
 
 #[derive(Debug)]
@@ -180,8 +179,8 @@ impl<'a> Deserializer<'a> for Node<'a> {
         deserialize_any: None,
         deserialize_u8: Some("a whole number from 0 to 255, without quotes"),
         deserialize_u16: Some("a whole number from 0 to 65535, without quotes"),
-        deserialize_u32: Some(WHOLE_NUMBER),
-        deserialize_u64: Some(WHOLE_NUMBER),
+        deserialize_u32: Some("a whole number from 0 to 4294967295, without quotes"),
+        deserialize_u64: Some("a whole number, 0 or more, without quotes"),
         deserialize_f64: Some("a number without quotes"),
         deserialize_bool: Some("true or false, without quotes"),
         deserialize_string: Some("text in quotes"),
