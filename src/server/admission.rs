@@ -9,6 +9,7 @@ use socket2::{Socket, TcpKeepalive};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::client::Client;
+use super::parting::Thorough;
 use super::worker::{Seat, Worker};
 use crate::config::Listener;
 use crate::logging::limited;
@@ -39,7 +40,7 @@ async fn open(worker: &Worker, socket: Socket, listener: &Listener) -> io::Resul
         _ => {
             socket.set_tcp_nodelay(true)?;
             socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(300)))?;
-            Box::new(TcpStream::from_std(socket.into())?)
+            Box::new(Thorough(TcpStream::from_std(socket.into())?))
         }
     };
     let Some(tls) = &listener.tls else { return Ok(stream) };

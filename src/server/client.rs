@@ -41,12 +41,16 @@ pub struct Client {
     generation: u64,
     window: usize,
     opened: Time,
+    /// When a stop stops taking its commands.
+    last_call: Option<Time>,
     registered: bool,
 }
 
 impl Client {
     pub(super) fn new(worker: Rc<Worker>, stream: Stream, listener: Arc<Listener>) -> Self {
+        let opened = Time::now();
         Self {
+            last_call: worker.stopping.get().then(|| opened + YOUTH),
             worker,
             origin: Tree::origin(NEXT_ID.fetch_add(1, Relaxed), &listener),
             socket: Socket::new(stream),
@@ -56,7 +60,7 @@ impl Client {
             watch: None,
             generation: 0,
             window: FIRST_WINDOW,
-            opened: Time::now(),
+            opened,
             registered: false,
         }
     }
@@ -129,6 +133,13 @@ impl Client {
         Time::now() >= self.opened + YOUTH && self.socket.input.is_empty() && pipeline.is_empty()
     }
 
+    /// A client that never pauses is served for half of the deadline, which leaves time to answer it.
+    #[cold]
+    fn heed_stop(&mut self, now: Time) {
+        let deadline = self.worker.tree().generation.config.shutdown.deadline.duration();
+        self.session.is_ending = now >= *self.last_call.get_or_insert(now + deadline / 2);
+    }
+
     #[cold]
     fn keep_watch(&mut self, cx: &mut Context<'_>, pipeline: &mut Pipeline, now: Time) {
         let login_by =
@@ -173,6 +184,9 @@ impl Future for Client {
         if !std::mem::replace(&mut client.registered, true) {
             client.worker.clients.borrow_mut().insert(client.origin.client, cx.waker().clone());
         }
+        if client.worker.stopping.get() {
+            client.heed_stop(now);
+        }
         let mut pipeline = client.pipeline.take().unwrap_or_else(|| client.worker.lend_pipeline());
         let mut rounds = 0;
         while client.round(cx, &mut pipeline, now) {
@@ -189,16 +203,18 @@ impl Future for Client {
             watch.relax();
         }
         pipeline.charge_for_slots();
-        if !pipeline.is_empty() {
+        if pipeline.is_empty() {
+            client.worker.return_pipeline(pipeline);
+        } else {
             pipeline.mailbox.listen(cx.waker());
             client.pipeline = Some(pipeline);
+        }
+        if !client.session.is_leaving() {
             return Poll::Pending;
         }
-        client.worker.return_pipeline(pipeline);
-        match matches!(client.session.phase, Phase::Closing) && client.socket.out.is_empty() {
-            true => client.socket.close(cx),
-            false => Poll::Pending,
-        }
+        let is_answered =
+            matches!(client.session.phase, Phase::Closing) && client.pipeline.is_none();
+        client.socket.close(cx, is_answered)
     }
 }
 

@@ -6,6 +6,7 @@ mod control;
 mod direct;
 mod limits;
 pub mod listener;
+mod parting;
 mod pipeline;
 mod session;
 mod socket;

@@ -36,6 +36,8 @@ pub struct Session {
     pub authenticated: bool,
     pub wrong_passwords: u8,
     pub parser: Parser,
+    /// It closes in place of starting another command.
+    pub is_ending: bool,
     /// When the command being parsed came in.
     started: Time,
 }
@@ -48,6 +50,7 @@ impl Session {
             phase: Phase::Serving,
             wrong_passwords: 0,
             parser: Parser::default(),
+            is_ending: false,
             started: Time::default(),
         }
     }
@@ -55,6 +58,15 @@ impl Session {
     #[inline]
     pub fn is_serving(&self) -> bool {
         matches!(self.phase, Phase::Serving)
+    }
+
+    /// Whether no more input will be parsed.
+    #[inline]
+    pub fn is_leaving(&self) -> bool {
+        match &self.phase {
+            Phase::Draining(Some(command)) => matches!(command.0, Control::Quit(_)),
+            phase => matches!(phase, Phase::Closing),
+        }
     }
 
     #[inline(always)]
@@ -77,6 +89,10 @@ impl Session {
     fn parse(&mut self, input: &mut Input, pipeline: &mut Pipeline, turn: &mut Turn<'_>) -> Pause {
         while pipeline.has_room(turn) {
             if !self.parser.is_mid_command() {
+                if self.is_ending {
+                    self.phase = Phase::Closing;
+                    break;
+                }
                 self.started = turn.now;
             } else if self.authenticated
                 && let Some((request, form)) = self.parser.next_inner_key(input)

@@ -1,10 +1,8 @@
 //! A client's socket, with the bytes that have come from it and those that it is owed.
 
-use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use tokio::io::AsyncWrite;
-
+use super::parting::Parting;
 use super::worker::Worker;
 use crate::buffer::{Input, LARGE, Output};
 use crate::gate::Place;
@@ -17,12 +15,13 @@ pub struct Socket {
     pub out: Output,
     bytes_read: u64,
     holding: Place,
+    parting: Option<Box<Parting>>,
 }
 
 impl Socket {
     pub fn new(stream: Stream) -> Self {
-        let (input, out) = Default::default();
-        Self { stream: Some(stream), input, out, bytes_read: 0, holding: Place::default() }
+        let (input, out, holding) = Default::default();
+        Self { stream: Some(stream), input, out, bytes_read: 0, holding, parting: None }
     }
 
     /// How many bytes have passed, either way.
@@ -74,9 +73,18 @@ impl Socket {
         (self.stream, self.input, self.out) = Default::default();
     }
 
-    /// TLS may still hold the last replies, and ends with a notice of its own.
-    pub fn close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(stream) = &mut self.stream else { return Poll::Ready(()) };
-        Pin::new(stream).poll_shutdown(cx).map(drop)
+    /// Drops all input from now on. If no reply is still to come, is ready once the last has left.
+    #[cold]
+    pub fn close(&mut self, cx: &mut Context<'_>, is_answered: bool) -> Poll<()> {
+        self.input = Input::default();
+        let Some(stream) = &mut self.stream else {
+            return if is_answered { Poll::Ready(()) } else { Poll::Pending };
+        };
+        let parting = self.parting.get_or_insert_default();
+        parting.discard(cx, stream);
+        match is_answered && self.out.is_empty() {
+            true => parting.poll_close(cx, stream),
+            false => Poll::Pending,
+        }
     }
 }

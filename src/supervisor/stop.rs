@@ -28,7 +28,7 @@ impl Supervisor {
             // The first pause lets the listeners' tasks end, and so remove their socket files.
             sleep(Duration::from_millis(1)).await;
             while self.workers.clients() > 0 {
-                // Again and again, for the clients that were too young the last time.
+                // Again and again, for the clients that were too young or too busy the last time.
                 self.workers.tell(|| Order::Stop);
                 sleep(Duration::from_millis(20)).await;
             }

@@ -7,6 +7,7 @@ mod access;
 mod adoption;
 mod authority;
 mod libraries;
+mod parting;
 mod program;
 mod server_tls;
 mod servers;
