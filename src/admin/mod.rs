@@ -86,6 +86,14 @@ async fn accept(listener: TcpListener, admin: Rc<Admin>) {
             }
             Err(error) => {
                 limited!(warn, %error, "cannot accept on the admin port");
+                // Descriptors have run out, most likely, and here too the oldest gives way.
+                open.retain(|connection| !connection.is_finished());
+                if open.len() > 1 {
+                    let oldest = open.remove(0);
+                    oldest.abort();
+                    let _ = oldest.await;
+                    continue;
+                }
                 tokio::time::sleep(ACCEPT_PAUSE).await;
             }
         }

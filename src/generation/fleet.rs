@@ -11,7 +11,7 @@ use crate::clock::Time;
 use crate::config::{self, file::Server};
 use crate::pool::discovery::Found;
 use crate::pool::placement::{self, Placement};
-use crate::pool::{Endpoint, Former, Health, Layout, Member, Policy, Pool, Remote};
+use crate::pool::{Descriptors, Endpoint, Former, Health, Layout, Member, Policy, Pool, Remote};
 use crate::store::{self, Store};
 
 /// How many changes of members within one `warm_for` are still filled from.
@@ -51,6 +51,18 @@ impl<'a> Fleet<'a> {
 
     pub fn is_aliased(&self) -> bool {
         self.endpoints.values().any(|all| all.iter().any(|endpoint| *endpoint != all[0]))
+    }
+
+    /// How many connections one worker may open. Pools that reach a server alike share theirs.
+    pub fn links(&self) -> usize {
+        let members = self.known.values().flatten();
+        let links = members.filter_map(|member| {
+            let endpoint = Arc::as_ptr(&member.endpoint);
+            let Endpoint::Remote(remote) = &*member.endpoint else { return None };
+            let is_used = self.endpoints.get(&member.health.address)?.contains(&endpoint);
+            is_used.then_some((endpoint, remote.connections))
+        });
+        HashMap::<_, _>::from_iter(links).values().sum()
     }
 
     pub fn pool(&mut self, config: &config::Pool, found: &[Found]) -> Result<Pool, String> {
@@ -172,6 +184,12 @@ impl<'a> Fleet<'a> {
         policy.probe_interval = policy.probe_interval.min(own.probe_interval);
         policy.missed_writes = policy.missed_writes.max(own.missed_writes);
         policy.rejoin = policy.rejoin.max(own.rejoin);
+    }
+}
+
+impl Generation {
+    pub fn descriptors(&self) -> Descriptors {
+        Descriptors::with(self.links)
     }
 }
 

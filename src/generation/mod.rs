@@ -42,6 +42,7 @@ pub struct Generation {
     /// The `embedded` keys whose pools kept a store with other settings.
     unresized: Vec<String>,
     buffer_memory: usize,
+    links: usize,
 }
 
 impl Generation {
@@ -66,6 +67,7 @@ impl Generation {
             number: previous.map_or(1, |previous| previous.number + 1),
             config,
             pools,
+            links: fleet.links(),
             aliased: fleet.is_aliased(),
             servers: fleet.servers.into_values().collect(),
             outline: None,

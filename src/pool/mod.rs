@@ -5,6 +5,7 @@
 //! way to reach a member.
 
 mod connect;
+mod descriptors;
 mod dial;
 pub mod discovery;
 mod embedded;
@@ -22,6 +23,7 @@ mod server;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use descriptors::Descriptors;
 pub use endpoint::{Endpoint, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
 pub use keeper::{keep, tend};

@@ -10,7 +10,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 use tokio::io::Interest;
 use tokio::net::TcpStream;
@@ -21,7 +20,7 @@ use crate::generation::{Generation, Live};
 use crate::logging::limited;
 use crate::meter::Event;
 use crate::net::Address;
-use crate::pool::Endpoint;
+use crate::pool::Descriptors;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -170,7 +169,7 @@ pub async fn serve(
     let (watched, _file) = (TcpStream::from_std(bound.socket.into())?, bound._file);
     loop {
         match watched.async_io(Interest::READABLE, || SockRef::from(&watched).accept()).await {
-            Ok((client, peer)) => admit(client, &peer, &address, &workers, &live.current.load()),
+            Ok((client, peer)) => admit(client, &peer, &address, &workers, &live),
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 limited!(warn, listener = %address, %error, "cannot accept");
@@ -180,20 +179,17 @@ pub async fn serve(
     }
 }
 
-fn admit(
-    socket: Socket,
-    peer: &SockAddr,
-    address: &Address,
-    workers: &Workers,
-    generation: &Generation,
-) {
+fn admit(socket: Socket, peer: &SockAddr, address: &Address, workers: &Workers, live: &Live) {
+    let generation = live.current.load();
     let Some(listener) = generation.config.listener(address).cloned() else { return };
     let peer = peer.as_socket().map(|peer| peer.ip());
     if socket.set_nonblocking(true).is_err() {
     } else if peer.is_some_and(|peer| !listener.allows(peer)) {
         Event::ConnectionRefused.count();
         limited!(warn, listener = %address, peer = peer.map(tracing::field::display), "refused a client that is not in `allow`");
-    } else if workers.clients() >= most_clients(generation) {
+    } else if workers.clients() >= most_clients(&generation, live.threads)
+        || !Descriptors::can_spare_for_client(&socket)
+    {
         Event::ConnectionRefused.count();
         limited!(warn, listener = %address, "refused a client: too many connections");
         let _ = socket.send(b"ERROR Too many open connections\r\n");
@@ -203,14 +199,6 @@ fn admit(
 }
 
 /// Clients must not take the descriptors that servers, reloads and the admin port need.
-fn most_clients(generation: &Generation) -> usize {
-    let config = &generation.config;
-    let descriptors =
-        getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
-    let links = generation.servers.iter().map(|(_, policy)| match &*policy.endpoint {
-        Endpoint::Remote(remote) => remote.connections,
-        Endpoint::Embedded { .. } => 0,
-    });
-    let reserved = 64 + (config.threads + 1) * (8 + links.sum::<usize>());
-    config.limits.max_connections.min(descriptors - reserved.min(descriptors / 2))
+fn most_clients(generation: &Generation, workers: usize) -> usize {
+    generation.config.limits.max_connections.min(generation.descriptors().most_clients(workers))
 }

@@ -105,7 +105,9 @@ impl Supervisor {
     ) -> Result<Self, String> {
         let members = Members::default().follow(&config, None).await?;
         let generation = Generation::build(config.clone(), None, &members.found(), Backing::Real)?;
-        let live = Arc::new(Live::new(generation.clone()));
+        // Fewer workers can serve every request, where all of them would run out of descriptors.
+        let threads = generation.descriptors().most_workers().clamp(1, config.threads);
+        let live = Arc::new(Live { threads, ..Live::new(generation.clone()) });
         let mut supervisor = Self {
             flags,
             workers: Rc::new(Workers::start(&live).await?),
@@ -131,7 +133,7 @@ impl Supervisor {
         spawn_local(maintain_stores(live.clone()));
         live.ready.store(true, Relaxed);
         let _ = sd_notify::notify(&[NotifyState::Ready]);
-        log_ready(&config);
+        log_ready(&config, threads);
         Ok(supervisor)
     }
 
@@ -144,16 +146,31 @@ impl Supervisor {
     }
 }
 
-fn log_ready(config: &Config) {
+fn warn_of_descriptors(generation: &Generation, running: usize) {
+    let (descriptors, threads) = (generation.descriptors(), generation.config.threads);
+    if descriptors.most_workers() >= threads.max(running) {
+        return;
+    }
+    let (limit, links) = (descriptors.limit, descriptors.links);
+    let (threads, clients) = (threads.max(running), descriptors.most_clients(running));
+    let needed = descriptors.needed(threads);
+    let effect = match descriptors.needed(running) + clients > limit {
+        true => "some requests will fail",
+        false => "every server can be reached",
+    };
+    tracing::warn!(
+        "the limit of {limit} open files is too low: {threads} workers with {links} server \
+         connections each need {needed} before the first client. With the {running} now running, \
+         at most {clients} clients are let in and {effect}. Raise the hard limit to {} or more \
+         (`ulimit -n`, or systemd's `LimitNOFILE`) or lower `threads` or `connections`, and restart",
+        2 * needed
+    );
+}
+
+fn log_ready(config: &Config, threads: usize) {
     let listen = Vec::from_iter(config.listeners.iter().map(|it| it.address.to_string())).join(" ");
     let admin = config.admin.as_ref().map_or("off".into(), Address::to_string);
-    tracing::info!(
-        version = env!("CARGO_PKG_VERSION"),
-        listen,
-        admin,
-        threads = config.threads,
-        "ready"
-    );
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), listen, admin, threads, "ready");
 }
 
 /// Reclaims expired items, in steps short enough to keep accepting between them.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use sd_notify::NotifyState;
 use tokio::task::{spawn_blocking, spawn_local};
 
-use super::{Supervisor, Task};
+use super::{Supervisor, Task, warn_of_descriptors};
 use crate::clock::{Time, unix_seconds};
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Discovered, Generation};
@@ -142,6 +142,7 @@ impl Supervisor {
         {
             spawn_local(keep(Arc::downgrade(health)));
         }
+        warn_of_descriptors(generation, self.live.threads);
         self.live.current.store(generation.clone());
         generation.commit(previous);
         self.listeners.retain(|address, _| generation.config.listener(address).is_some());

@@ -5,6 +5,7 @@ mod support;
 
 mod commands;
 mod deploy;
+mod descriptors;
 mod discovery;
 mod layers;
 mod load;
