@@ -13,7 +13,7 @@ use super::values::{Admin, Network, Size, Span, Text, millis};
 use crate::logging::{Format, Level};
 use crate::net::Address;
 use crate::pool::Rejoin;
-use crate::pool::discovery::Source;
+use crate::pool::discovery::{Label, Source};
 use crate::pool::placement::{Hash, Scheme, Variant};
 use crate::units::MIB;
 
@@ -148,6 +148,7 @@ pub struct Pool {
     pub max_bytes: Text<Size<1>>,
     pub discover_interval: Text<Span>,
     pub discover_grace: Text<Span>,
+    pub discover_label: Label,
     pub tls: Option<PoolTls>,
     pub username: Option<String>,
     pub password: Option<String>,
@@ -182,6 +183,7 @@ impl Default for Pool {
             max_bytes: Text(Size(16 * MIB)),
             discover_interval: millis(5000),
             discover_grace: millis(60_000),
+            discover_label: Label::default(),
             tls: None,
             username: None,
             password: None,
@@ -273,7 +275,7 @@ mod tests {
 
     #[test]
     fn the_manual_gives_the_real_defaults() {
-        assert!(documented::<Pool>("`[pools.NAME]`", 14) == Pool::default());
+        assert!(documented::<Pool>("`[pools.NAME]`", 15) == Pool::default());
         assert!(documented::<Limits>("`[limits]`", 7) == Limits::default());
         assert!(documented::<Log>("`[log]`", 2) == Log::default());
         assert!(documented::<Shutdown>("`[shutdown]`", 2) == Shutdown::default());

@@ -8,6 +8,7 @@ mod pool;
 mod reader;
 mod sources;
 mod tls;
+mod trust;
 mod typed;
 mod users;
 mod values;
@@ -25,6 +26,7 @@ use self::file::File;
 use self::reader::Reader;
 use self::values::Text;
 use crate::net::Address;
+use crate::pool::Resolver;
 use crate::units::{MIB, no_such};
 
 pub struct Config {
@@ -35,7 +37,7 @@ pub struct Config {
     pub buffer_memory: Option<usize>,
     pub max_value: usize,
     pub hot_keys: bool,
-    pub nameservers: Vec<std::net::SocketAddr>,
+    pub resolver: Arc<Resolver>,
     pub limits: file::Limits,
     pub log: file::Log,
     pub shutdown: file::Shutdown,
@@ -87,7 +89,7 @@ impl Config {
             buffer_memory: file.buffer_memory.map(Text::bytes),
             max_value: file.limits.max_value.map_or(max_value, Text::bytes),
             hot_keys: file.hot_keys.unwrap_or(true),
-            nameservers: file.nameservers.into_iter().map(|address| address.0).collect(),
+            resolver: Resolver::new(file.nameservers.into_iter().map(|it| it.0).collect()),
             limits: file.limits,
             log: file.log,
             shutdown: file.shutdown,

@@ -1,6 +1,6 @@
 //! A `[pools.NAME]` table, checked.
 
-use std::net::SocketAddr;
+use std::sync::Arc;
 
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -11,7 +11,7 @@ use super::values::Text;
 use super::{Reader, tls};
 use crate::net::Address;
 use crate::pool::placement::Options;
-use crate::pool::{Remote, Tls};
+use crate::pool::{Named, Remote, Resolver, Tls};
 use crate::store;
 
 const MOST_REPLICAS: usize = 8;
@@ -53,37 +53,35 @@ impl Pool {
         })
     }
 
+    /// How to secure a connection to this host, if the pool has `tls`.
+    pub fn tls(&self, host: Option<&str>) -> Result<Option<Tls>, String> {
+        let Some((connector, fingerprint)) = &self.tls else { return Ok(None) };
+        let name = self.settings.tls.as_ref().and_then(|tls| tls.name.as_deref()).or(host);
+        let name = name.and_then(|name| ServerName::try_from(name.to_owned()).ok());
+        let name = name.ok_or("set `tls.name` to the name in the servers' certificates")?;
+        Ok(Some(Tls { connector: connector.clone(), name, fingerprint: *fingerprint }))
+    }
+
     /// How to reach one of its servers. `discovered_as` is the host that an SRV record named.
     pub fn remote(
         &self,
         server: &Server,
         discovered_as: Option<&str>,
-        nameservers: &[SocketAddr],
+        resolver: &Arc<Resolver>,
     ) -> Result<Remote, String> {
         let settings = &self.settings;
-        let tls = self.tls.as_ref().map(|(connector, fingerprint)| {
-            let host = match &server.address.0 {
-                Address::Tcp(host, _) => Some(host.as_str()),
-                _ => None,
-            };
-            let name = settings
-                .tls
-                .as_ref()
-                .and_then(|tls| tls.name.as_deref())
-                .or(discovered_as)
-                .or(host);
-            let name = name.and_then(|name| ServerName::try_from(name.to_owned()).ok());
-            let name = name.ok_or("set `tls.name` to the name in the servers' certificates")?;
-            Ok::<_, String>(Tls { connector: connector.clone(), name, fingerprint: *fingerprint })
-        });
+        let host = match &server.address.0 {
+            Address::Tcp(host, _) => Some(host.as_str()),
+            _ => None,
+        };
         Ok(Remote {
             address: server.address.0.clone(),
-            nameservers: nameservers.to_vec(),
+            named: Named::of(&server.address.0, resolver),
             timeout: settings.timeout.duration(),
             connections: settings.connections,
             max_requests: settings.max_requests,
             max_bytes: settings.max_bytes.bytes(),
-            tls: tls.transpose()?,
+            tls: self.tls(discovered_as.or(host))?,
             credentials: self.credentials.clone(),
         })
     }

@@ -5,6 +5,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use tokio_rustls::rustls::client::WebPkiServerVerifier;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -13,6 +14,9 @@ use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{ClientConfig, Error, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
+use super::trust::Trust;
+
+type Roots = (RootCertStore, Vec<CertificateDer<'static>>);
 /// Files are read through the caller, who watches them for changes.
 type Read<'a> = &'a mut dyn FnMut(&Path) -> Result<Vec<u8>, String>;
 
@@ -27,10 +31,12 @@ pub fn acceptor(
     let provider = provider();
     let verifier = match client_ca {
         Some(ca) => {
-            let roots = load_roots(ca, read)?;
-            WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
-                .build()
-                .map_err(|error| format!("{} cannot verify clients: {error}", ca.display()))?
+            let (roots, authorities) = load_roots(ca, read)?;
+            let verifier =
+                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+                    .build()
+                    .map_err(|error| format!("{} cannot verify clients: {error}", ca.display()))?;
+            Arc::new(Trust { verifier, authorities })
         }
         None => WebPkiClientVerifier::no_client_auth(),
     };
@@ -48,11 +54,15 @@ pub fn connector(
     identity: Option<(&Path, &Path)>,
     read: Read,
 ) -> Result<TlsConnector, String> {
-    let roots = ca.map_or_else(system_roots, |ca| load_roots(ca, read))?;
+    let (roots, authorities) = ca.map_or_else(system_roots, |ca| load_roots(ca, read))?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider())
+        .build()
+        .map_err(|error| format!("cannot set up TLS: {error}"))?;
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| format!("cannot set up TLS: {error}"))?
-        .with_root_certificates(roots);
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Trust { verifier, authorities }));
     let config = match identity {
         Some((cert, key)) => builder.with_client_cert_resolver(load_identity(cert, key, read)?),
         None => builder.with_no_client_auth(),
@@ -85,24 +95,24 @@ fn load_identity(cert: &Path, key: &Path, read: Read) -> Result<Arc<SingleCertAn
     Ok(Arc::new(identity.into()))
 }
 
-fn load_roots(path: &Path, read: Read) -> Result<RootCertStore, String> {
-    let mut roots = RootCertStore::empty();
-    for certificate in load_certificates(path, read)? {
-        roots.add(certificate).map_err(|error| unusable(path.display(), &error))?;
+fn load_roots(path: &Path, read: Read) -> Result<Roots, String> {
+    let (mut roots, certificates) = (RootCertStore::empty(), load_certificates(path, read)?);
+    for certificate in &certificates {
+        roots.add(certificate.clone()).map_err(|error| unusable(path.display(), &error))?;
     }
-    Ok(roots)
+    Ok((roots, certificates))
 }
 
-fn system_roots() -> Result<RootCertStore, String> {
+fn system_roots() -> Result<Roots, String> {
     let found = rustls_native_certs::load_native_certs();
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(found.certs);
+    roots.add_parsable_certificates(found.certs.iter().cloned());
     if roots.is_empty() {
         return Err("this system trusts no certificate authority; give a CA file, \
                     or install the ca-certificates package"
             .into());
     }
-    Ok(roots)
+    Ok((roots, found.certs))
 }
 
 fn load_certificates(path: &Path, read: Read) -> Result<Vec<CertificateDer<'static>>, String> {

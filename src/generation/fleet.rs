@@ -2,16 +2,17 @@
 //! missed-write log go with its address, its connections with its endpoint, and a store with
 //! its pool's name.
 
-use std::collections::{BTreeMap, HashMap};
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Generation;
 use crate::clock::Time;
 use crate::config::{self, file::Server};
-use crate::pool::discovery::Found;
+use crate::pool::discovery::{Found, Label};
 use crate::pool::placement::{self, Placement};
-use crate::pool::{Descriptors, Endpoint, Former, Health, Layout, Member, Policy, Pool, Remote};
+use crate::pool::{
+    Descriptors, Endpoint, Former, Health, Layout, Member, Policy, Pool, Remote, Resolver,
+};
 use crate::store::{self, Store};
 
 /// How many changes of members within one `warm_for` are still filled from.
@@ -27,7 +28,7 @@ pub enum Backing {
 pub struct Fleet<'a> {
     previous: Option<&'a Generation>,
     backing: Backing,
-    nameservers: Vec<SocketAddr>,
+    resolver: Arc<Resolver>,
     /// The previous generation's members and this one's, by address.
     known: HashMap<String, Vec<Member>>,
     endpoints: HashMap<String, Vec<*const Endpoint>>,
@@ -39,14 +40,14 @@ impl<'a> Fleet<'a> {
     pub fn new(
         previous: Option<&'a Generation>,
         backing: Backing,
-        nameservers: Vec<SocketAddr>,
+        resolver: Arc<Resolver>,
     ) -> Self {
         let mut known: HashMap<_, Vec<_>> = HashMap::new();
         for member in previous.iter().flat_map(|it| &it.pools).flat_map(Pool::all_members) {
             known.entry(member.health.address.clone()).or_default().push(member.clone());
         }
         let (endpoints, servers) = Default::default();
-        Self { previous, backing, nameservers, known, endpoints, servers, unresized: Vec::new() }
+        Self { previous, backing, resolver, known, endpoints, servers, unresized: Vec::new() }
     }
 
     pub fn is_aliased(&self) -> bool {
@@ -127,12 +128,15 @@ impl<'a> Fleet<'a> {
 
     fn remotes(&mut self, config: &config::Pool, found: &[Found]) -> Result<Vec<Member>, String> {
         let listed = config.settings.servers.iter().flatten().map(|entry| (entry.0.clone(), None));
-        let discovered = found.iter().map(|found| {
-            let host = found.name.as_deref().and_then(|name| Some(name.rsplit_once(':')?.0));
-            (Server { name: found.name.clone(), ..found.address.clone().into() }, host)
-        });
+        // One that is away may still have the address of one that is not.
+        let (by_ip, mut seen) = (config.settings.discover_label == Label::Ip, HashSet::new());
+        let discovered =
+            found.iter().filter(|it| !by_ip || seen.insert(&it.address)).map(|found| {
+                let host = found.name.as_deref().and_then(|name| Some(name.rsplit_once(':')?.0));
+                (Server { name: found.name.clone(), ..found.address.clone().into() }, host)
+            });
         let members = listed.chain(discovered).map(|(server, host)| {
-            let endpoint = self.endpoint(config.remote(&server, host, &self.nameservers)?)?;
+            let endpoint = self.endpoint(config.remote(&server, host, &self.resolver)?)?;
             Ok(self.member(server.address.0.to_string(), endpoint, config, Some(server)))
         });
         members.collect()
@@ -208,10 +212,15 @@ fn lay_out(
     members: Vec<Member>,
     old: Option<&Pool>,
 ) -> Result<Layout, String> {
-    let places = Vec::from_iter(members.iter().map(|member| placement::Member {
-        address: &member.health.address,
-        name: member.name.as_deref(),
-        weight: member.weight,
+    let label = config.settings.discover.as_ref().map(|_| config.settings.discover_label);
+    let places = Vec::from_iter(members.iter().map(|member| {
+        let (address, name) = (member.health.address.as_str(), member.name.as_deref());
+        let (address, name) = match label.unwrap_or_default() {
+            Label::Exact => (address, name),
+            Label::Host => (name.unwrap_or(address), None),
+            Label::Ip => (address, None),
+        };
+        placement::Member { address, name, weight: member.weight }
     }));
     let (options, replicas) = (&config.placement, config.settings.replicas);
     let spelt = Vec::from_iter(places.iter().map(|it| (it.address, it.name, it.weight)));

@@ -53,7 +53,7 @@ impl Generation {
         discovered: &Discovered,
         backing: Backing,
     ) -> Result<Arc<Self>, String> {
-        let mut fleet = Fleet::new(previous, backing, config.nameservers.clone());
+        let mut fleet = Fleet::new(previous, backing, config.resolver.clone());
         let (mut pools, mut warnings) = (Vec::new(), config.warnings.clone());
         for pool in &config.pools {
             let place = |cause: &str| config.document.error(&format!("pools.{}", pool.name), cause);

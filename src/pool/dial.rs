@@ -5,21 +5,24 @@ use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpSocket, TcpStream, UnixSocket};
+use tokio::time::timeout;
 
-use super::discovery::resolve;
-use super::{Descriptors, Remote};
+use super::{Descriptors, Remote, Tls};
 use crate::net::{Address, Stream};
 
 impl Remote {
     /// Where the server's name points. The time that this takes is not the server's.
     pub(super) async fn locate(&self) -> io::Result<Vec<SocketAddr>> {
-        match &self.address {
-            Address::Unix(_) => Ok(Vec::new()),
-            Address::Tcp(host, port) | Address::Udp(host, port) => {
-                resolve(host, *port, &self.nameservers).await
-            }
+        let (Address::Tcp(host, port) | Address::Udp(host, port)) = &self.address else {
+            return Ok(Vec::new());
+        };
+        match &self.named {
+            Some(named) => named.host.addresses(*port).await,
+            None => Ok(vec![SocketAddr::new(host.parse().map_err(io::Error::other)?, *port)]),
         }
     }
 
@@ -28,34 +31,43 @@ impl Remote {
             Address::Unix(path) => {
                 Box::new(spared(UnixSocket::new_stream()?)?.connect(path).await?)
             }
-            Address::Tcp(..) | Address::Udp(..) => {
-                let stream = connect_to_any(found).await?;
-                stream.set_nodelay(true)?;
-                let socket = SockRef::from(&stream);
-                socket
-                    .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-                // Closing then discards unsent writes, which would otherwise arrive after an outage.
-                socket.set_linger(Some(Duration::ZERO))?;
-                Box::new(stream)
-            }
+            Address::Tcp(..) | Address::Udp(..) => connect_to_any(found, self.timeout).await?,
         };
-        Ok(match &self.tls {
-            Some(tls) => Box::new(tls.connector.connect(tls.name.clone(), stream).await?),
-            None => stream,
-        })
+        secure(stream, self.tls.as_ref()).await
     }
 }
 
-async fn connect_to_any(found: &[SocketAddr]) -> io::Result<TcpStream> {
-    let mut result = Err(io::ErrorKind::AddrNotAvailable.into());
-    for &address in found {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
-        result = async { spared(socket?)?.connect(address).await }.await;
-        if result.is_ok() {
-            break;
+pub(super) async fn secure(stream: Stream, tls: Option<&Tls>) -> io::Result<Stream> {
+    Ok(match tls {
+        Some(tls) => Box::new(tls.connector.connect(tls.name.clone(), stream).await?),
+        None => stream,
+    })
+}
+
+/// Tries the addresses in order. A silent one has a third of `patience` to itself.
+pub(super) async fn connect_to_any(found: &[SocketAddr], patience: Duration) -> io::Result<Stream> {
+    let (mut untried, mut attempts) = (found.iter(), FuturesUnordered::new());
+    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+    loop {
+        attempts.extend(untried.next().map(|&address| connect(address)));
+        match timeout(patience / 3, attempts.next()).await {
+            Ok(Some(Ok(stream))) => return Ok(Box::new(stream)),
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_) => {}
         }
     }
-    result
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() };
+    let stream = spared(socket?)?.connect(address).await?;
+    stream.set_nodelay(true)?;
+    let socket = SockRef::from(&stream);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    // Closing then discards unsent writes, which would otherwise arrive after an outage.
+    socket.set_linger(Some(Duration::ZERO))?;
+    Ok(stream)
 }
 
 fn spared<S: AsRawFd>(socket: S) -> io::Result<S> {

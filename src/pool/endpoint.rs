@@ -1,6 +1,5 @@
 //! How a server is reached.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
@@ -8,6 +7,7 @@ use std::time::Duration;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+use super::resolver::{Host, Resolver};
 use crate::net::Address;
 use crate::store::Store;
 
@@ -30,8 +30,8 @@ impl Endpoint {
 #[derive(Clone, PartialEq)]
 pub struct Remote {
     pub address: Address,
-    /// Empty for the system's resolver.
-    pub nameservers: Vec<SocketAddr>,
+    /// `None` unless the address has a host name.
+    pub named: Option<Named>,
     pub timeout: Duration,
     pub connections: usize,
     pub max_requests: usize,
@@ -39,6 +39,27 @@ pub struct Remote {
     pub tls: Option<Tls>,
     /// The user name, a space and the password.
     pub credentials: Option<String>,
+}
+
+/// A host name. Once it has moved, it makes for another endpoint, and so for new connections.
+#[derive(Clone)]
+pub struct Named {
+    pub(super) host: Arc<Host>,
+    moves: u64,
+}
+
+impl Named {
+    pub fn of(address: &Address, resolver: &Arc<Resolver>) -> Option<Self> {
+        let Address::Tcp(name, _) = address else { return None };
+        let host = name.parse::<std::net::IpAddr>().is_err().then(|| resolver.host(name))?;
+        Some(Self { moves: host.moves(), host })
+    }
+}
+
+impl PartialEq for Named {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.host, &other.host) && self.moves == other.moves
+    }
 }
 
 #[derive(Clone)]

@@ -18,17 +18,19 @@ mod mailbox;
 mod missed;
 mod patience;
 pub mod placement;
+mod resolver;
 mod server;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use descriptors::Descriptors;
-pub use endpoint::{Endpoint, Remote, Tls};
+pub use endpoint::{Endpoint, Named, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
 pub use keeper::{keep, tend};
 pub use mailbox::Mailbox;
 pub use missed::Holder;
+pub use resolver::Resolver;
 pub use server::{Server, Servers};
 
 use self::placement::Placement;

@@ -2,36 +2,34 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use tokio::sync::oneshot;
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 
 use super::Task;
 use crate::config::{Config, Pool};
 use crate::generation::{Discovered, Generation};
 use crate::logging::limited;
 use crate::meter::Event;
-use crate::pool::discovery::{Discovery, Found, Source};
+use crate::pool::discovery::{Discovery, Found, Means, Source};
 
-#[derive(PartialEq)]
-struct Settings {
-    source: Source,
-    nameservers: Vec<SocketAddr>,
-}
+/// How long a pool that has no members holds up a start or a reload.
+const FIRST_ANSWER: Duration = Duration::from_secs(6);
 
-#[derive(Default)]
 struct Findings {
     members: RefCell<Vec<Found>>,
     changed: Cell<bool>,
     interval: Cell<Duration>,
-    grace: Cell<Duration>,
+    means: RefCell<Means>,
 }
 
 struct Follower {
-    settings: Settings,
+    source: Source,
     findings: Rc<Findings>,
     _task: Task<()>,
 }
@@ -49,25 +47,31 @@ impl Members {
         let discovered =
             config.pools.iter().filter_map(|pool| Some((pool, pool.settings.discover.as_ref()?)));
         let followers = discovered.map(async |(pool, source)| {
-            let settings =
-                Settings { source: source.0.clone(), nameservers: config.nameservers.clone() };
-            if let Some(known) = self.0.get(&pool.name).filter(|known| known.settings == settings) {
+            let place =
+                |cause| config.document.error(&format!("pools.{}.discover", pool.name), cause);
+            let means = means(config, pool).map_err(place)?;
+            if let Some(known) = self.0.get(&pool.name)
+                && known.source == source.0
+                && Arc::ptr_eq(&known.findings.means.borrow().resolver, &means.resolver)
+            {
                 return Ok((pool.name.clone(), known.clone()));
             }
             let old = serving.and_then(|serving| serving.pool(&pool.name));
             let has_members = old.is_some_and(|old| !old.layout.members.is_empty());
-            let follower = Follower::start(pool, settings, has_members).await.map_err(|cause| {
-                config.document.error(&format!("pools.{}.discover", pool.name), cause)
-            })?;
+            let follower =
+                Follower::start(pool, &source.0, means, has_members).await.map_err(place)?;
             Ok((pool.name.clone(), follower))
         });
         join_all(followers).await.into_iter().collect::<Result<_, String>>().map(Self)
     }
 
-    /// Applies the timing of a config that is now in service.
-    pub fn retime(&self, config: &Config) {
+    /// Applies the settings of a config that is now in service.
+    pub fn adopt(&self, config: &Config) {
         for pool in &config.pools {
-            self.0.get(&pool.name).inspect(|follower| follower.findings.retime(pool));
+            if let (Some(follower), Ok(means)) = (self.0.get(&pool.name), means(config, pool)) {
+                follower.findings.interval.set(pool.settings.discover_interval.duration());
+                follower.findings.means.replace(means);
+            }
         }
     }
 
@@ -83,37 +87,51 @@ impl Members {
     }
 }
 
-impl Findings {
-    fn retime(&self, pool: &Pool) {
-        self.interval.set(pool.settings.discover_interval.duration());
-        self.grace.set(pool.settings.discover_grace.duration());
-    }
+fn means(config: &Config, pool: &Pool) -> Result<Means, String> {
+    let tls = match pool.settings.discover.as_ref().map(|source| &source.0) {
+        Some(Source::ElastiCache(host, _)) => pool.tls(Some(host))?,
+        _ => None,
+    };
+    let grace = pool.settings.discover_grace.duration();
+    Ok(Means { resolver: config.resolver.clone(), tls, grace })
 }
 
 impl Follower {
     /// `must_find` keeps a misspelt name from emptying a pool that is serving.
-    async fn start(pool: &Pool, settings: Settings, must_find: bool) -> Result<Rc<Self>, String> {
-        let mut discovery = Discovery::new(settings.source.clone(), &settings.nameservers)?;
-        let findings = Rc::new(Findings::default());
-        findings.retime(pool);
-        let first = refresh(&pool.name, &mut discovery, &findings).await;
-        if let (Err(cause), true) = (first, must_find) {
-            return Err(format!("{cause}; SIGHUP tries again"));
-        }
-        findings.changed.set(false);
+    async fn start(
+        pool: &Pool,
+        source: &Source,
+        means: Means,
+        must_find: bool,
+    ) -> Result<Rc<Self>, String> {
+        let findings = Rc::new(Findings {
+            members: RefCell::default(),
+            changed: Cell::default(),
+            interval: Cell::new(pool.settings.discover_interval.duration()),
+            means: RefCell::new(means),
+        });
+        let (mut discovery, (tried, first)) = (Discovery::new(source.clone()), oneshot::channel());
         let (pool, shared) = (pool.name.clone(), findings.clone());
-        let task = spawn_local(async move {
+        let task = Task(spawn_local(async move {
+            let _ = tried.send(refresh(&pool, &mut discovery, &shared).await);
             loop {
                 tokio::time::sleep(shared.interval.get()).await;
                 let _ = refresh(&pool, &mut discovery, &shared).await;
             }
-        });
-        Ok(Rc::new(Self { settings, findings, _task: Task(task) }))
+        }));
+        if !must_find {
+            let _ = timeout(FIRST_ANSWER, first).await;
+        } else if let Ok(Err(cause)) = first.await {
+            return Err(format!("{cause}; SIGHUP tries again"));
+        }
+        findings.changed.set(false);
+        Ok(Rc::new(Self { source: source.clone(), findings, _task: task }))
     }
 }
 
 async fn refresh(pool: &str, discovery: &mut Discovery, findings: &Findings) -> Result<(), String> {
-    discovery.refresh(Instant::now(), findings.grace.get()).await.inspect_err(|error| {
+    let means = findings.means.borrow().clone();
+    discovery.refresh(Instant::now(), &means).await.inspect_err(|error| {
         Event::DiscoveryFailed.count();
         limited!(warn, pool, error, "discovery failed; the last members stay");
     })?;

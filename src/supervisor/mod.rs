@@ -79,16 +79,26 @@ async fn supervise(flags: Flags, config: Arc<Config>, inherited: Inherited) -> R
     let (mut hangup, mut terminate) =
         (listen(SignalKind::hangup())?, listen(SignalKind::terminate())?);
     let mut interrupt = listen(SignalKind::interrupt())?;
-    let mut supervisor = Supervisor::start(flags, config, inherited).await?;
+    // A signal cuts short a start or a reload, which may be waiting for a name server.
+    let mut supervisor = tokio::select! {
+        started = Supervisor::start(flags, config, inherited) => started?,
+        _ = terminate.recv() => return Ok(()),
+        _ = interrupt.recv() => return Ok(()),
+    };
     let (mut poll, mut changed) = (tokio::time::interval(POLL), None);
     poll.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-    let patient = loop {
-        tokio::select! {
-            _ = hangup.recv() => supervisor.reload().await,
-            _ = terminate.recv() => break true,
-            _ = interrupt.recv() => break false,
-            _ = poll.tick() => supervisor.look_for_changes(&mut changed).await,
+    let serve = async {
+        loop {
+            tokio::select! {
+                _ = hangup.recv() => supervisor.reload().await,
+                _ = poll.tick() => supervisor.look_for_changes(&mut changed).await,
+            }
         }
+    };
+    let patient = tokio::select! {
+        never = serve => never,
+        _ = terminate.recv() => true,
+        _ = interrupt.recv() => false,
     };
     tokio::select! {
         () = supervisor.stop(patient) => {}

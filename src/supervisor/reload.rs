@@ -1,4 +1,4 @@
-//! Replacing the generation, when files change or a pool's members do.
+//! Replacing the generation, when files change, or a pool's members or their addresses do.
 //!
 //! Everything that can fail comes first, and changes nothing: loading, binding, and each
 //! worker's build of its tree. Only then is the generation published.
@@ -45,7 +45,9 @@ impl Supervisor {
             }
         }
         let current = self.live.current.load_full();
-        if (self.members.have_changed() || current.has_warmed(Time::now()))
+        current.config.resolver.refresh();
+        let has_moved = current.config.resolver.take_moved();
+        if (self.members.have_changed() || has_moved || current.has_warmed(Time::now()))
             && let Err(error) = self.replace(current.config.clone(), self.members.found()).await
         {
             Event::DiscoveryFailed.count();
@@ -79,10 +81,16 @@ impl Supervisor {
     async fn load(&mut self) -> Result<(), String> {
         self.watched = Sources::default();
         let (flags, sources) = (self.flags.clone(), self.watched.clone());
-        let config = Arc::new(off_thread(move || Config::load(&flags, &sources)).await?);
-        let members = self.members.follow(&config, Some(&self.live.current.load_full())).await?;
+        let mut config = off_thread(move || Config::load(&flags, &sources)).await?;
+        let serving = self.live.current.load_full();
+        if config.resolver.dns.nameservers == serving.config.resolver.dns.nameservers {
+            config.resolver = serving.config.resolver.clone();
+        }
+        let config = Arc::new(config);
+        let members = self.members.follow(&config, Some(&serving)).await?;
+        drop(serving);
         self.replace(config.clone(), members.found()).await?;
-        members.retime(&config);
+        members.adopt(&config);
         self.members = members;
         Ok(())
     }

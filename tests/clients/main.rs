@@ -12,4 +12,5 @@ mod program;
 mod server_tls;
 mod servers;
 mod tls;
+mod trust;
 mod users;

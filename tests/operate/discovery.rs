@@ -8,21 +8,21 @@ use std::sync::{Arc, Mutex};
 use crate::rig::*;
 use crate::support::*;
 
-const SERVICE: &str = "_memcache._tcp.cache.test";
+pub const SERVICE: &str = "_memcache._tcp.cache.test";
 const KEYS: usize = 60;
 
-struct Dns {
-    port: u16,
+pub struct Dns {
+    pub port: u16,
     process: Option<Process>,
 }
 
 impl Dns {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { port: free_port(), process: None }
     }
 
     /// Serves only these: an address for each name, and an SRV record that points at it.
-    fn publish(&mut self, records: &[(&str, &Node)]) {
+    pub fn publish(&mut self, records: &[(&str, &Node)]) {
         self.process = None;
         let mut command = Command::new("dnsmasq");
         command.args([
@@ -56,9 +56,9 @@ impl Dns {
 }
 
 /// A memcached with a loopback address of its own, as a Pod has.
-struct Node {
-    ip: String,
-    port: u16,
+pub struct Node {
+    pub ip: String,
+    pub port: u16,
     _process: Process,
 }
 
@@ -80,12 +80,12 @@ impl Node {
         Self { ip, port, _process: process }
     }
 
-    fn several<const N: usize>() -> [Self; N] {
+    pub fn several<const N: usize>() -> [Self; N] {
         let port = free_port();
         std::array::from_fn(|index| Self::start(1 + index as u8, port))
     }
 
-    fn keys(&self) -> Vec<usize> {
+    pub fn keys(&self) -> Vec<usize> {
         let mut client =
             Client(BufReader::new(TcpStream::connect((&*self.ip, self.port)).unwrap()));
         (0..KEYS).filter(|n| client.get(&format!("k{n}")).is_some()).collect()
@@ -93,12 +93,12 @@ impl Node {
 }
 
 /// Returns the keys whose write failed.
-fn fill(proxy: &Proxy) -> Vec<usize> {
+pub fn fill(proxy: &Proxy) -> Vec<usize> {
     let mut client = proxy.client();
     (0..KEYS).filter(|n| client.set(&format!("k{n}"), "v") != "STORED").collect()
 }
 
-fn has_members(proxy: &Proxy, nodes: &[&Node]) -> bool {
+pub fn has_members(proxy: &Proxy, nodes: &[&Node]) -> bool {
     let page = proxy.http("/metrics").1;
     let members =
         Vec::from_iter(page.lines().filter(|line| line.starts_with("shuntly_pool_member{")));
@@ -107,7 +107,7 @@ fn has_members(proxy: &Proxy, nodes: &[&Node]) -> bool {
     members.len() == nodes.len() && nodes.iter().all(is_member)
 }
 
-fn wait_for_failures(proxy: &Proxy) {
+pub fn wait_for_failures(proxy: &Proxy) {
     let before = proxy.metric("shuntly_discovery_failures_total");
     wait_until("discovery fails", || {
         proxy.metric("shuntly_discovery_failures_total") > before + 1.0
@@ -250,26 +250,58 @@ fn configuration_endpoint(reply: Arc<Mutex<String>>) -> u16 {
     port
 }
 
+fn cluster(version: u8, nodes: &[&Node]) -> String {
+    let nodes =
+        Vec::from_iter(nodes.iter().map(|it| format!("n-{0}.test|{0}|{1}", it.ip, it.port)));
+    let body = format!("{version}\n{}\n", nodes.join(" "));
+    format!("CONFIG cluster 0 {}\r\n{body}\r\nEND\r\n", body.len())
+}
+
+#[test]
+fn discovered_nodes_can_be_placed_as_listed_ones_are() {
+    // Only the default port is left out of a ketama label.
+    network::isolated(|_| {
+        let (mut dns, nodes) = (Dns::new(), [1, 2, 3].map(|n| Node::start(n, 11211)));
+        let names = nodes.each_ref().map(|it| format!("n-{}", it.ip));
+        dns.publish(&Vec::from_iter(names.iter().map(String::as_str).zip(&nodes)));
+        let port = configuration_endpoint(Arc::new(Mutex::new(cluster(1, &nodes.each_ref()))));
+        let place = |pool: &str| {
+            let proxy = Proxy::start(&dns.config(&format!("placement = 'ketama'\n{pool}")), "");
+            assert_eq!(proxy.client().ask("flush_all"), "OK");
+            assert!(fill(&proxy).is_empty());
+            nodes.each_ref().map(Node::keys)
+        };
+        for (label, entry) in [
+            ("", "{ address = 'IP:11211', name = 'n-IP.test:11211' }"),
+            ("discover_label = 'host'", "'n-IP.test:11211'"),
+            ("discover_label = 'ip'", "'IP:11211'"),
+        ] {
+            let entries = nodes.each_ref().map(|it| entry.replace("IP", &it.ip));
+            let listed = place(&format!("servers = [{}]", entries.join(", ")));
+            for source in [format!("elasticache+127.0.0.1:{port}"), format!("dnssrv+{SERVICE}")] {
+                assert_eq!(place(&format!("discover = '{source}'\n{label}")), listed, "{label}");
+            }
+        }
+    });
+}
+
 #[test]
 fn elasticache_nodes_follow_the_configuration_endpoint() {
-    let cluster = |nodes: &[&Node]| {
-        let nodes =
-            Vec::from_iter(nodes.iter().map(|it| format!("n-{0}.test|{0}|{1}", it.ip, it.port)));
-        let body = format!("{}\n{}\n", nodes.len(), nodes.join(" "));
-        format!("CONFIG cluster 0 {}\r\n{body}\r\nEND\r\n", body.len())
-    };
     let (mut dns, [a, b]) = (Dns::new(), Node::several());
     dns.publish(&[("endpoint", &a)]);
-    let reply = Arc::new(Mutex::new(cluster(&[&a])));
+    let reply = Arc::new(Mutex::new(cluster(1, &[&a])));
     let port = configuration_endpoint(reply.clone());
     let pool = format!("discover = \"elasticache+endpoint.test:{port}\"\ndiscover_grace = \"0s\"");
     let proxy = Proxy::start(&dns.config(&pool), "");
     assert!(fill(&proxy).is_empty());
-    *reply.lock().unwrap() = cluster(&[&a, &b]);
+    *reply.lock().unwrap() = cluster(2, &[&a, &b]);
     wait_until("b joins", || fill(&proxy).is_empty() && !b.keys().is_empty());
-    for bad in ["ERROR\r\n".into(), cluster(&[]), cluster(&[&a]).replace("END\r\n", "")] {
+    let (cut_short, older) = (cluster(9, &[&a]).replace("END\r\n", ""), cluster(1, &[&a]));
+    for bad in ["ERROR\r\n".into(), cluster(9, &[]), cut_short, older] {
         *reply.lock().unwrap() = bad;
         wait_for_failures(&proxy);
         assert!(has_members(&proxy, &[&a, &b]));
     }
+    *reply.lock().unwrap() = cluster(3, &[&b]);
+    wait_until("a leaves", || has_members(&proxy, &[&b]));
 }

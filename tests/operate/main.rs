@@ -10,6 +10,7 @@ mod discovery;
 mod layers;
 mod load;
 mod manual;
+mod names;
 mod reload;
 mod rig;
 mod scripts;

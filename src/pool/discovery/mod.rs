@@ -5,39 +5,41 @@ mod elasticache;
 mod roster;
 mod source;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use dns::resolve;
 pub use roster::Found;
-pub use source::Source;
+pub use source::{Label, Source};
 
-use self::dns::Dns;
-use self::roster::{Roster, Sighting};
+use self::elasticache::Versions;
+use self::roster::Roster;
+use super::{Resolver, Tls};
 use crate::net::Address;
-
-/// A refresh has at most two steps: a lookup, then the targets or the endpoint that it names.
-const STEP_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Discovery {
     source: Source,
-    dns: Dns,
     roster: Roster,
+    versions: Versions,
+}
+
+/// What a refresh needs of the config, which a reload may change under it.
+#[derive(Clone)]
+pub struct Means {
+    pub resolver: Arc<Resolver>,
+    /// For a configuration endpoint.
+    pub tls: Option<Tls>,
+    pub grace: Duration,
 }
 
 impl Discovery {
-    /// Uses the system's name servers if none are given.
-    pub fn new(source: Source, nameservers: &[SocketAddr]) -> Result<Discovery, String> {
-        let dns = Dns::new(nameservers)
-            .map_err(|error| format!("{source}: cannot set up a DNS resolver: {error}"))?;
-        Ok(Discovery { source, dns, roster: Roster::default() })
+    pub fn new(source: Source) -> Self {
+        Self { source, roster: Roster::default(), versions: Versions::default() }
     }
 
     /// Asks again. On an error the members stay as they were.
-    pub async fn refresh(&mut self, now: Instant, grace: Duration) -> Result<(), String> {
-        let seen = self.ask().await;
-        seen.and_then(|seen| self.roster.merge(seen, now, grace))
-            .map_err(|cause| format!("{}: {cause}", self.source))
+    pub async fn refresh(&mut self, now: Instant, means: &Means) -> Result<(), String> {
+        self.ask(now, means).await.map_err(|cause| format!("{}: {cause}", self.source))
     }
 
     /// Sorted by name, or by address where there are no names.
@@ -45,19 +47,22 @@ impl Discovery {
         self.roster.members()
     }
 
-    async fn ask(&self) -> Result<Vec<Sighting>, String> {
-        match &self.source {
-            Source::Dns(host, port) => self.dns.hosts(host, *port).await,
-            Source::Srv(name) => self.dns.services(name).await,
+    async fn ask(&mut self, now: Instant, means: &Means) -> Result<(), String> {
+        let dns = &means.resolver.dns;
+        let seen = match &self.source {
+            Source::Dns(host, port) => dns::hosts(dns, host, *port).await,
+            Source::Srv(name) => dns::services(dns, name).await,
             Source::ElastiCache(host, port) => {
-                elasticache::nodes(self.dns.ips(host).await?, *port).await
+                let ips = dns.one_family(host).await.map_err(|error| error.to_string())?;
+                let (version, seen) = elasticache::nodes(ips, *port, means.tls.as_ref()).await?;
+                self.versions.check(version, now)?;
+                self.roster.merge(seen, now, means.grace)?;
+                self.versions = Versions::at(version);
+                return Ok(());
             }
-        }
+        };
+        self.roster.merge(seen.map_err(|error| error.to_string())?, now, means.grace)
     }
-}
-
-fn silent(who: &str) -> String {
-    format!("{who} did not answer within {STEP_TIMEOUT:?}")
 }
 
 fn tcp(ip: IpAddr, port: u16) -> Address {

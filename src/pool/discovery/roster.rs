@@ -22,6 +22,8 @@ pub struct Sighting {
     pub name: Option<String>,
     /// Best first; empty if the name did not resolve.
     pub addresses: Vec<Address>,
+    /// Its host name, if the lookup failed. It is a member all the same, or keys would move.
+    pub unresolved: Option<Address>,
 }
 
 struct Member {
@@ -58,11 +60,12 @@ impl Roster {
     }
 
     /// Keeps the address in use while it is still offered, or while none is.
-    fn admit(&self, Sighting { name, addresses }: Sighting) -> Option<(String, Member)> {
+    fn admit(&self, sighting: Sighting) -> Option<(String, Member)> {
+        let Sighting { name, addresses, unresolved } = sighting;
         let key = name.clone().or_else(|| addresses.first().map(Address::to_string))?;
         let last = self.0.get(&key).map(|member| &member.found.address);
-        let address =
-            last.filter(|last| addresses.contains(last)).or(addresses.first()).or(last)?;
+        let address = last.filter(|last| addresses.contains(last)).or(addresses.first()).or(last);
+        let address = address.or(unresolved.as_ref())?;
         let found = Found { name, address: address.clone() };
         Some((key, Member { found, missing_since: None }))
     }
@@ -80,7 +83,7 @@ mod tests {
 
     fn sight(name: &str, addresses: &[&str]) -> Sighting {
         let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
-        Sighting { name: Some(name.into()), addresses }
+        Sighting { name: Some(name.into()), addresses, unresolved: None }
     }
 
     fn listed(roster: &Roster) -> String {

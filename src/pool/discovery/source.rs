@@ -14,6 +14,19 @@ pub enum Source {
     ElastiCache(String, u16),
 }
 
+/// The `discover_label` setting: what a member that has a name is placed by.
+#[derive(Clone, Copy, Default, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Label {
+    /// `host:port`, under every scheme.
+    #[default]
+    Exact,
+    /// As if `servers` listed it by its host name.
+    Host,
+    /// As if `servers` listed it by its IP address.
+    Ip,
+}
+
 impl FromStr for Source {
     type Err = String;
 
