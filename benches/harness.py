@@ -41,7 +41,7 @@ class Harness:
     def compare(self, programs: list[Program], workload: Workload, servers: int = 3) -> dict[str, Figures]:
         """Median figures of each program that can do the workload; rounds are interleaved so drift hits all alike."""
         samples: dict[str, list[Figures]] = {}
-        with fleet(servers) as backends:
+        with start_backends(servers) as backends:
             for _ in range(self.rounds):
                 for program in (program for program in programs if workload.needs() <= program.speaks):
                     with self.serving(program, workload, list(backends)) as (pid, port):
@@ -106,7 +106,7 @@ class Harness:
 
 
 @contextlib.contextmanager
-def fleet(servers: int) -> Iterator[dict[int, int]]:
+def start_backends(servers: int) -> Iterator[dict[int, int]]:
     """Yields the process ids of fresh memcached servers, by port."""
     with contextlib.ExitStack() as stack:
         yield {port: start(stack, "1", memcached(port), port) for port in (free_port() for _ in range(servers))}

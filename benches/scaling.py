@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from harness import Figures, Harness, fleet, names, options, prepared, print_heading, print_rows
+from harness import Figures, Harness, names, options, prepared, print_heading, print_rows, start_backends
 from processes import resident_mib
 from programs import Program, peers, shuntly, templates
 from workloads import FANIN, MULTIGET, PIPELINE, Workload
@@ -82,7 +82,7 @@ def memory(harness: Harness, programs: list[Program]) -> dict[int, dict[str, Fig
     """At rest, a program has stored a thousand keys and has no clients. Each idle client has made one request."""
     harness = replace(harness, threads=2)
     results = {}
-    with fleet(3) as backends:
+    with start_backends(3) as backends:
         for program in programs:
             with harness.serving(program, IDLE, list(backends)) as (pid, port):
                 time.sleep(SETTLE_SECONDS)

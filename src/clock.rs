@@ -1,25 +1,69 @@
-//! The process's clocks. Expiry runs on the monotonic one, so a step of the wall clock
-//! neither shortens nor lengthens the life of what is already stored.
+//! A proxy's clock. Expiry runs on monotonic time, so a step of the wall clock neither shortens
+//! nor lengthens the life of what is already stored.
 
-use std::sync::LazyLock;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use tokio::time::Instant;
 
 /// Time starts here so that the store can use 0 for "never" and 1 for "long ago".
 const ORIGIN: u64 = 2_000_000;
 
-static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+/// It follows tokio's time, like every timer, so a paused runtime controls it.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    start: Instant,
+    /// The Unix time at `start`.
+    started: Duration,
+    follows_wall: bool,
+}
+
+impl Clock {
+    /// One that starts at this Unix time, and ignores the system's.
+    pub fn starting_at(started: Duration) -> Self {
+        Self { start: Instant::now(), started, follows_wall: false }
+    }
+
+    pub fn real() -> Self {
+        Self { follows_wall: true, ..Self::starting_at(wall()) }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Time {
+        Time(ORIGIN) + self.uptime()
+    }
+
+    pub fn instant(&self, time: Time) -> Instant {
+        self.start + Duration::from_micros(time.0.saturating_sub(ORIGIN))
+    }
+
+    #[inline]
+    pub fn uptime(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    /// In Unix time. A later step of the wall clock does not change it.
+    pub fn started(&self) -> Duration {
+        self.started
+    }
+
+    pub fn unix_time(&self) -> Duration {
+        if self.follows_wall { wall() } else { self.started + self.uptime() }
+    }
+
+    pub fn unix_seconds(&self) -> i64 {
+        self.unix_time().as_secs() as i64
+    }
+}
+
+fn wall() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
 
 /// Monotonic time, in microseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct Time(pub u64);
 
 impl Time {
-    #[inline]
-    pub fn now() -> Self {
-        let elapsed = START.elapsed();
-        Self(ORIGIN + elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros()))
-    }
-
     #[inline]
     pub fn seconds(self) -> u32 {
         (self.0 / 1_000_000) as u32
@@ -28,10 +72,6 @@ impl Time {
     #[inline]
     pub fn micros_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
-    }
-
-    pub fn instant(self) -> tokio::time::Instant {
-        (*START + Duration::from_micros(self.0.saturating_sub(ORIGIN))).into()
     }
 }
 
@@ -42,18 +82,6 @@ impl std::ops::Add<Duration> for Time {
     fn add(self, duration: Duration) -> Self {
         Self(self.0 + duration.as_secs() * 1_000_000 + u64::from(duration.subsec_micros()))
     }
-}
-
-pub fn uptime() -> Duration {
-    START.elapsed()
-}
-
-pub fn unix_time() -> Duration {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
-}
-
-pub fn unix_seconds() -> i64 {
-    unix_time().as_secs() as i64
 }
 
 /// Whole seconds, rounded up.

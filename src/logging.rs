@@ -1,14 +1,13 @@
 //! Log output, and the rate limit for lines that a peer can cause.
 
 use std::io::IsTerminal;
+use std::time::UNIX_EPOCH;
 
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
-
-use crate::clock::Time;
 
 const LINES_PER_SECOND: u32 = 5;
 
@@ -52,7 +51,7 @@ pub fn start(format: Format, level: Level) -> WorkerGuard {
 }
 
 /// The allowance of one logging statement.
-pub struct Allowance(Mutex<(u32, u32, u64)>);
+pub struct Allowance(Mutex<(u64, u32, u64)>);
 
 impl Allowance {
     pub const fn new() -> Self {
@@ -61,7 +60,7 @@ impl Allowance {
 
     /// Permits a line, with the number of lines suppressed since the last one.
     pub fn take(&self) -> Option<u64> {
-        let now = Time::now().seconds();
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let (second, lines, suppressed) = &mut *self.0.lock();
         if std::mem::replace(second, now) != now {
             *lines = 0;
@@ -78,6 +77,7 @@ impl Allowance {
 /// Logs like the `tracing` macro that it names, a few times a second at most.
 macro_rules! limited {
     ($level:ident, $($fields:tt)+) => {{
+        // A process has one log, however many proxies it runs.
         static ALLOWANCE: $crate::logging::Allowance = $crate::logging::Allowance::new();
         if let Some(suppressed) = ALLOWANCE.take() {
             tracing::$level!(suppressed = (suppressed > 0).then_some(suppressed), $($fields)+);

@@ -3,21 +3,20 @@
 use percent_encoding::percent_decode_str;
 use serde_json::json;
 
-use crate::generation::{Live, Tree};
+use crate::generation::{Proxy, Tree};
 use crate::logging::printable;
-use crate::pool::Servers;
 use crate::protocol::{Command, Key, Request};
 use crate::units::no_such;
 
 /// The explanation as JSON, or the mistake in the query.
-pub fn answer(live: &Live, query: &str) -> Result<String, String> {
-    let generation = live.current.load_full();
+pub fn answer(proxy: &Proxy, query: &str) -> Result<String, String> {
+    let generation = proxy.current.load_full();
     let key = parameter(query, "key").ok_or("give a key, as in /explain?key=user:1")?;
     let command = parameter(query, "command").map_or(Ok(Command::Get), |name| command(&name))?;
     let listener =
         parameter(query, "listener").map(|name| String::from_utf8_lossy(&name).into_owned());
     let origin = generation.origin(listener.as_deref())?;
-    let tree = Tree::new(generation, &mut Servers::default())?;
+    let tree = Tree::apart(generation)?;
     let explanation = tree.explain(&Request::new(command, Key::new(&key)), origin);
     let mut answer = json!(explanation);
     answer["text"] = explanation.text().into();

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::clock::{self, Time};
-use crate::meter::{BUCKET_MICROS, Meter, Outcome, ROUTES, Reading};
+use crate::meter::{BUCKET_MICROS, Meter, Outcome, Reading};
+use crate::pool::Host;
 
 const STEP: Duration = Duration::from_secs(2);
 const MOST_POINTS: usize = 150;
@@ -28,19 +28,17 @@ pub struct History(RefCell<VecDeque<Point>>);
 
 impl History {
     /// Adds a point every step, for ever.
-    pub async fn keep(&self) {
-        let (mut before, mut then) = (ROUTES.sum(Meter::add_to), Time::now());
+    pub async fn keep(&self, host: &Host) {
+        let read = || (host.meters.routes.sum(Meter::add_to), host.clock.uptime());
+        let (mut before, mut then) = read();
         loop {
             tokio::time::sleep(STEP).await;
-            let (after, now) = (ROUTES.sum(Meter::add_to), Time::now());
+            let (after, now) = read();
             let mut points = self.0.borrow_mut();
             if points.len() == MOST_POINTS {
                 points.pop_front();
             }
-            points.push_back(Point::of(
-                &growth(&before, &after),
-                now.micros_since(then) as f64 / 1e6,
-            ));
+            points.push_back(Point::of(&growth(&before, &after), then, now));
             (before, then) = (after, now);
         }
     }
@@ -68,11 +66,13 @@ fn growth(before: &BTreeMap<String, Reading>, after: &BTreeMap<String, Reading>)
 }
 
 impl Point {
-    fn of(step: &Reading, seconds: f64) -> Self {
+    /// `from` and `to` are uptimes.
+    fn of(step: &Reading, from: Duration, to: Duration) -> Self {
+        let seconds = (to - from).as_secs_f64();
         let count = |outcome: Outcome| step.outcomes[outcome as usize] as f64;
         let reads = count(Outcome::Hit) + count(Outcome::Miss);
         Self {
-            uptime_seconds: clock::uptime().as_secs_f64(),
+            uptime_seconds: to.as_secs_f64(),
             requests_per_second: step.outcomes.iter().sum::<u64>() as f64 / seconds,
             errors_per_second: count(Outcome::Error) / seconds,
             hit_ratio: (reads > 0.0).then(|| count(Outcome::Hit) / reads),
@@ -121,7 +121,7 @@ mod tests {
         };
         let (before, after) =
             ([hits("gone", 900), hits("kept", 5)], [hits("kept", 7), hits("new", 4)]);
-        let point = Point::of(&growth(&before.into(), &after.into()), 2.0);
+        let point = Point::of(&growth(&before.into(), &after.into()), Duration::ZERO, STEP);
         assert_eq!((point.requests_per_second, point.hit_ratio), (3.0, Some(1.0)));
     }
 }

@@ -25,7 +25,7 @@ use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
 use self::history::History;
-use crate::generation::Live;
+use crate::generation::Proxy;
 use crate::logging::limited;
 
 const MOST_CONNECTIONS: usize = 64;
@@ -57,7 +57,7 @@ const PAGE: &[(&str, &str, &str)] = &[
 type Response = hyper::Response<Full<Bytes>>;
 
 struct Admin {
-    live: Arc<Live>,
+    proxy: Arc<Proxy>,
     history: History,
     /// One report is made at a time, however many are asked for.
     reporting: Arc<Semaphore>,
@@ -66,10 +66,10 @@ struct Admin {
 }
 
 /// Serves until it is dropped. It must run in a `LocalSet`.
-pub async fn serve(listener: TcpListener, live: Arc<Live>) {
+pub async fn serve(listener: TcpListener, proxy: Arc<Proxy>) {
     let [reporting, explaining] = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
-    let admin = Rc::new(Admin { live, history: History::default(), reporting, explaining });
-    tokio::join!(admin.history.keep(), accept(listener, admin.clone()));
+    let admin = Rc::new(Admin { proxy, history: History::default(), reporting, explaining });
+    tokio::join!(admin.history.keep(&admin.proxy.host), accept(listener, admin.clone()));
 }
 
 async fn accept(listener: TcpListener, admin: Rc<Admin>) {
@@ -121,19 +121,19 @@ impl Admin {
         }
         match uri.path() {
             "/healthz" => plain(StatusCode::OK, "ok"),
-            "/readyz" if self.live.ready.load(Relaxed) => plain(StatusCode::OK, "ready"),
+            "/readyz" if self.proxy.ready.load(Relaxed) => plain(StatusCode::OK, "ready"),
             "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
             "/metrics" => {
-                self.make(&self.reporting, PROMETHEUS, |live| Ok(metrics::render(live))).await
+                self.make(&self.reporting, PROMETHEUS, |proxy| Ok(metrics::render(proxy))).await
             }
             "/status" => {
                 let points = self.history.points();
-                let status = move |live: &Live| Ok(status::of(live, &points).to_string());
+                let status = move |proxy: &Proxy| Ok(status::of(proxy, &points).to_string());
                 self.make(&self.reporting, JSON, status).await
             }
             "/explain" => {
                 let query = uri.query().unwrap_or_default().to_owned();
-                self.make(&self.explaining, JSON, move |live| explain::answer(live, &query)).await
+                self.make(&self.explaining, JSON, move |proxy| explain::answer(proxy, &query)).await
             }
             path => match PAGE.iter().find(|file| file.0 == path) {
                 Some(&(_, kind, text)) => respond(StatusCode::OK, kind, text),
@@ -150,13 +150,13 @@ impl Admin {
         &self,
         turns: &Arc<Semaphore>,
         kind: &'static str,
-        body: impl FnOnce(&Live) -> Result<String, String> + Send + 'static,
+        body: impl FnOnce(&Proxy) -> Result<String, String> + Send + 'static,
     ) -> Response {
-        let (live, turn) = (self.live.clone(), turns.clone().acquire_owned().await);
+        let (proxy, turn) = (self.proxy.clone(), turns.clone().acquire_owned().await);
         let made = spawn_blocking(move || {
             // Held here, because the work goes on even if the client leaves.
             let _turn = turn;
-            body(&live)
+            body(&proxy)
         });
         match made.await {
             Ok(Ok(text)) => respond(StatusCode::OK, kind, text),

@@ -7,28 +7,28 @@ use serde_json::{Value, json};
 
 use super::history::Point;
 use crate::buffer;
-use crate::clock::{self, Time};
-use crate::generation::Live;
+use crate::generation::Proxy;
 use crate::logging::printable;
-use crate::meter::{Counter, HOT_KEYS, Meter, NODES, Outcome, POOLS, Reading, Traffic};
-use crate::pool::{Member, Pool};
+use crate::meter::{Counter, Meter, Outcome, Reading, Traffic};
+use crate::pool::{Host, Member, Pool};
 use crate::route::Outline;
 
 const MOST_HOT_KEYS: usize = 10;
 
-pub fn of(live: &Live, history: &[Point]) -> Value {
-    let (generation, reloads) = (live.current.load_full(), live.reloads.lock().clone());
-    let (traffic, readings) = (Traffic::read(), POOLS.sum(Meter::add_to));
-    let nodes = NODES.sum(Counter::add_to);
+pub fn of(proxy: &Proxy, history: &[Point]) -> Value {
+    let (generation, reloads) = (proxy.current.load_full(), proxy.reloads.lock().clone());
+    let meters = &proxy.host.meters;
+    let (traffic, readings) = (Traffic::read(meters), meters.pools.sum(Meter::add_to));
+    let nodes = meters.nodes.sum(Counter::add_to);
     let listeners = generation.config.listeners.iter();
     let listeners =
         listeners.map(|it| json!({ "name": &*it.name, "address": it.address.to_string() }));
     let pools = generation.pools.iter().map(|it| pool(it, readings.get(&it.name)));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "ready": live.ready.load(Relaxed),
-        "uptime_seconds": clock::uptime().as_secs_f64(),
-        "threads": live.threads,
+        "ready": proxy.ready.load(Relaxed),
+        "uptime_seconds": proxy.host.clock.uptime().as_secs_f64(),
+        "threads": proxy.threads,
         "zone": generation.config.zone,
         "config": {
             "generation": generation.number,
@@ -43,7 +43,7 @@ pub fn of(live: &Live, history: &[Point]) -> Value {
         "buffer_limit_bytes": buffer::limit(),
         "routes": generation.outline.as_ref().map(|root| route(root, &nodes)),
         "pools": Vec::from_iter(pools),
-        "hot_keys": generation.config.hot_keys.then(hot_keys),
+        "hot_keys": generation.config.hot_keys.then(|| hot_keys(&proxy.host)),
         "history": history,
     })
 }
@@ -94,8 +94,8 @@ fn server(member: &Member) -> Value {
     })
 }
 
-fn hot_keys() -> Vec<Value> {
-    let hottest = HOT_KEYS.hottest(MOST_HOT_KEYS, Time::now()).into_iter();
+fn hot_keys(host: &Host) -> Vec<Value> {
+    let hottest = host.meters.hot_keys.hottest(MOST_HOT_KEYS, host.clock.now()).into_iter();
     hottest
         .map(|(key, rate)| json!({ "key": printable(&key), "requests_per_second": rate }))
         .collect()

@@ -25,6 +25,8 @@ const MOST_KEPT: usize = 8 << 20;
 /// Threads report their use in steps of this size, to keep off the shared counter.
 const REPORT_STEP: isize = 512 << 10;
 
+// These belong to the process, as the allocator does: a buffer is freed wherever its last owner
+// drops it, and a pointer to its budget in each one would slow the plain path.
 static LIMIT: AtomicUsize = AtomicUsize::new(128 << 20);
 static USED: AtomicIsize = AtomicIsize::new(0);
 

@@ -9,7 +9,6 @@ use clap::builder::PossibleValuesParser;
 
 use super::{load, print};
 use crate::generation::Tree;
-use crate::pool::Servers;
 use crate::protocol::{Command, Key, Request};
 
 #[derive(clap::Args)]
@@ -31,7 +30,7 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<(), String> {
     let generation = load(&arguments.file)?;
     let origin = generation.origin(arguments.listener.as_deref())?;
-    let tree = Tree::new(generation, &mut Servers::default())?;
+    let tree = Tree::apart(generation)?;
     let command = Command::named(arguments.command.as_bytes()).unwrap_or_default();
     let explain = |key: &[u8]| {
         let explanation = tree.explain(&Request::new(command, Key::new(key)), origin.clone());

@@ -79,8 +79,13 @@ fn act(action: Action) -> Result<(), String> {
         Action::Explain(arguments) => explain::run(arguments),
         Action::Diff { old, new } => {
             let old = load(&old)?;
-            let new =
-                Generation::build(read(&new)?, Some(&old), &Discovered::new(), Backing::Real)?;
+            let new = Generation::build(
+                old.state.clone(),
+                read(&new)?,
+                Some(&old),
+                &Discovered::new(),
+                Backing::Real,
+            )?;
             print(&diff::describe(&old, &new))
         }
         Action::Test { file, cases } => test::run(read(&file)?, cases),
@@ -100,7 +105,7 @@ fn read(file: &Path) -> Result<Arc<Config>, String> {
 }
 
 fn load(file: &Path) -> Result<Arc<Generation>, String> {
-    Generation::build(read(file)?, None, &Discovered::new(), Backing::Real)
+    Generation::offline(read(file)?)
 }
 
 /// Unlike `print!`, ends quietly when the reader has gone, as `head` does early.

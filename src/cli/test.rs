@@ -6,16 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::print;
-use crate::clock::Time;
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Generation, Tree};
 use crate::lua::cases::{Cases, Step, Subject};
 use crate::lua::{Limits, Script};
 use crate::net::Address;
 use crate::pool::discovery::Found;
-use crate::pool::{Endpoint, Servers, keep, tend};
+use crate::pool::{Endpoint, Host, keep, tend};
 use crate::protocol::{Reply, Request};
-use crate::route::Context;
+use crate::route::{Context, ProxyState};
 use crate::units::{MIB, no_such};
 use crate::{logging, supervisor};
 
@@ -61,12 +60,14 @@ impl Simulation {
         };
         let discovered = config.pools.iter().filter(|pool| pool.settings.discover.is_some());
         let discovered = discovered.map(|pool| (pool.name.clone(), members(&pool.name))).collect();
-        let generation = Generation::build(config.clone(), None, &discovered, Backing::Simulated)?;
+        let state = ProxyState::new(Host::real());
+        let generation =
+            Generation::build(state, config.clone(), None, &discovered, Backing::Simulated)?;
         generation.commit(None);
         for (health, _) in &generation.servers {
             tokio::task::spawn_local(keep(Arc::downgrade(health)));
         }
-        Ok(Rc::new(Self(Tree::new(generation, &mut Servers::default())?)))
+        Ok(Rc::new(Self(Tree::apart(generation)?)))
     }
 
     fn no_such(&self, name: &str) -> String {
@@ -100,7 +101,8 @@ impl Subject for Simulation {
             let route = pool.map_or(Ok(&routes.root), |name| {
                 routes.pool(&name).ok_or_else(|| self.no_such(&name))
             })?;
-            let context = Context::new(self.0.generation.origin(listener.as_deref())?, Time::now());
+            let (worker, origin) = (&self.0.worker, self.0.generation.origin(listener.as_deref())?);
+            let context = Context::new(worker.clone(), origin, worker.host().clock.now());
             let reply = route.call(&request, &context).await;
             self.settle().await;
             Ok(reply)

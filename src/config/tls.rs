@@ -63,10 +63,13 @@ pub fn connector(
         .map_err(|error| format!("cannot set up TLS: {error}"))?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Trust { verifier, authorities }));
-    let config = match identity {
+    let mut config = match identity {
         Some((cert, key)) => builder.with_client_cert_resolver(load_identity(cert, key, read)?),
         None => builder.with_no_client_auth(),
     };
+    // memcached that demands a client certificate hands out session tickets, and then fails every
+    // handshake that offers one.
+    config.resumption = tokio_rustls::rustls::client::Resumption::disabled();
     Ok(Arc::new(config).into())
 }
 

@@ -2,24 +2,24 @@
 //!
 //! Building a generation changes nothing that is serving; [`Generation::commit`] does.
 
-mod fleet;
-mod live;
+mod pools;
+mod proxy;
 mod tree;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use fleet::Backing;
-pub use live::Live;
+pub use pools::Backing;
+pub use proxy::Proxy;
 pub use tree::Tree;
 
-use self::fleet::Fleet;
+use self::pools::PoolBuilder;
 use crate::buffer;
 use crate::clock::Time;
 use crate::config::Config;
 use crate::pool::discovery::Found;
-use crate::pool::{Health, Policy, Pool, Servers};
-use crate::route::Outline;
+use crate::pool::{Health, Host, Policy, Pool};
+use crate::route::{Outline, ProxyState, WorkerState};
 use crate::store::Store;
 use crate::units::MIB;
 
@@ -31,6 +31,8 @@ pub type Discovered = HashMap<String, Vec<Found>>;
 
 pub struct Generation {
     pub number: u64,
+    /// The same in every generation of a proxy.
+    pub state: Arc<ProxyState>,
     pub config: Arc<Config>,
     pub pools: Vec<Pool>,
     /// Every server once, with the policy that it is to have.
@@ -48,38 +50,46 @@ pub struct Generation {
 impl Generation {
     /// Builds the pools and proves the script by running it once on this thread.
     pub fn build(
+        state: Arc<ProxyState>,
         config: Arc<Config>,
         previous: Option<&Self>,
         discovered: &Discovered,
         backing: Backing,
     ) -> Result<Arc<Self>, String> {
-        let mut fleet = Fleet::new(previous, backing, config.resolver.clone());
+        let mut builder =
+            PoolBuilder::new(state.host.clone(), previous, backing, config.resolver.clone());
         let (mut pools, mut warnings) = (Vec::new(), config.warnings.clone());
         for pool in &config.pools {
             let place = |cause: &str| config.document.error(&format!("pools.{}", pool.name), cause);
             let found = discovered.get(&pool.name).map_or(&[][..], Vec::as_slice);
-            let pool = fleet.pool(pool, found).map_err(|cause| place(&cause))?;
+            let pool = builder.pool(pool, found).map_err(|cause| place(&cause))?;
             let of_placement = pool.layout.placement.iter().flat_map(|it| it.warnings());
             warnings.extend(of_placement.map(|warning| place(warning.as_ref())));
             pools.push(pool);
         }
         let mut generation = Self {
             number: previous.map_or(1, |previous| previous.number + 1),
+            state,
             config,
             pools,
-            links: fleet.links(),
-            aliased: fleet.is_aliased(),
-            servers: fleet.servers.into_values().collect(),
+            links: builder.links(),
+            aliased: builder.is_aliased(),
+            servers: builder.servers.into_values().collect(),
             outline: None,
             warnings,
-            unresized: fleet.unresized,
+            unresized: builder.unresized,
             buffer_memory: 0,
         };
-        let routes = generation.compile(&mut Servers::default())?.0;
+        let routes = generation.compile(&WorkerState::new(generation.state.clone()))?.0;
         generation.outline = routes.outline();
         generation.warnings.extend(routes.warnings());
         generation.buffer_memory = buffer_memory(&generation.config, routes.all.max_value)?;
         Ok(Arc::new(generation))
+    }
+
+    /// One to look at, which no proxy serves.
+    pub fn offline(config: Arc<Config>) -> Result<Arc<Self>, String> {
+        Self::build(ProxyState::new(Host::real()), config, None, &Discovered::new(), Backing::Real)
     }
 
     /// Applies what is shared with the generation before it.

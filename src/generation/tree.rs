@@ -1,5 +1,6 @@
 //! One thread's route tree for a generation.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -8,15 +9,16 @@ use futures_util::future::join_all;
 use super::Generation;
 use crate::config::Listener;
 use crate::lua::{self, Routes, Script};
-use crate::meter::{Event, Meter, ROUTES};
-use crate::pool::{Server, Servers};
+use crate::meter::{Event, Meter};
+use crate::pool::Server;
 use crate::protocol::{Reply, Request};
 use crate::route::pool::Site;
-use crate::route::{Explanation, Origin, flushing};
+use crate::route::{Explanation, Origin, WorkerState};
 use crate::units::no_such;
 
 pub struct Tree {
     pub generation: Arc<Generation>,
+    pub worker: Rc<WorkerState>,
     pub routes: Routes,
     /// For requests that no prefix claims.
     pub meter: Arc<Meter>,
@@ -26,11 +28,12 @@ pub struct Tree {
 impl Generation {
     pub(super) fn compile(
         &self,
-        servers: &mut Servers,
+        worker: &Rc<WorkerState>,
     ) -> Result<(Routes, Vec<Rc<Server>>), String> {
         let config = &self.config;
         let zone = config.zone.as_deref().map(Rc::from);
-        let mut site = Site { servers, zone, marks_tokens: Rc::default(), reached: Vec::new() };
+        let mut site =
+            Site { worker: worker.clone(), zone, marks_tokens: Rc::default(), reached: Vec::new() };
         let sources = config.sources.clone();
         let script = config.routes.clone().map(|path| Script {
             path,
@@ -42,9 +45,9 @@ impl Generation {
         });
         let listeners =
             config.listeners.iter().map(|it| (it.name.clone(), it.pool.clone())).collect();
-        let routes = lua::compile(script, &self.pools, listeners, &mut site)?;
-        site.reached.sort_by_key(|server| Arc::as_ptr(&server.health));
-        site.reached.dedup_by_key(|server| Arc::as_ptr(&server.health));
+        let routes = lua::compile(script, &self.pools, listeners, self.number, &mut site)?;
+        let mut seen = HashSet::new();
+        site.reached.retain(|server| seen.insert(Arc::as_ptr(&server.health)));
         Ok((routes, site.reached))
     }
 
@@ -60,9 +63,16 @@ impl Generation {
 }
 
 impl Tree {
-    pub fn new(generation: Arc<Generation>, servers: &mut Servers) -> Result<Rc<Self>, String> {
-        let (routes, servers) = generation.compile(servers)?;
-        Ok(Rc::new(Self { generation, routes, meter: ROUTES.get("default"), servers }))
+    pub fn new(generation: Arc<Generation>, worker: Rc<WorkerState>) -> Result<Rc<Self>, String> {
+        let (routes, servers) = generation.compile(&worker)?;
+        let meter = worker.host().meters.routes.get("default");
+        Ok(Rc::new(Self { generation, worker, routes, meter, servers }))
+    }
+
+    /// A tree that shares no connection with a worker's.
+    pub fn apart(generation: Arc<Generation>) -> Result<Rc<Self>, String> {
+        let worker = WorkerState::new(generation.state.clone());
+        Self::new(generation, worker)
     }
 
     pub fn origin(client: u64, listener: &Listener) -> Rc<Origin> {
@@ -75,14 +85,16 @@ impl Tree {
 
     /// `flush_all` on every server of every pool, or of the one pool that the listener is tied to.
     pub async fn flush(&self, delay: i32, origin: &Origin) -> Reply {
-        Event::Flush.count();
+        let proxy = &self.worker.proxy;
+        proxy.host.meters.count(Event::Flush);
         let pool = origin.pool.as_deref().and_then(|name| self.generation.pool(name));
         let servers = self.servers.iter().filter(|server| {
             pool.is_none_or(|pool| {
                 pool.all_members().any(|it| Arc::ptr_eq(&it.health, &server.health))
             })
         });
-        let replies = flushing(join_all(servers.map(|server| server.flush(delay)))).await;
+        let replies = proxy.overlaps.flushing(join_all(servers.map(|it| it.flush(delay)))).await;
+        proxy.changes.note_flush();
         replies.into_iter().find(|reply| !reply.is_ok()).unwrap_or_default()
     }
 }

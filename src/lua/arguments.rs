@@ -6,7 +6,7 @@ use std::time::Duration;
 use mlua::{Table, Value};
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use super::builder::LuaRoute;
+use super::value::LuaRoute;
 use crate::logging::printable;
 use crate::route::Node;
 use crate::units::{self, suggest};

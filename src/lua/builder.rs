@@ -5,15 +5,12 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use mlua::{MetaMethod, UserData, UserDataMethods, Value};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Listeners, custom};
-use crate::meter::{Counter, NODES};
+use crate::meter::Counter;
 use crate::pool::Pool;
-use crate::route::near::Copies;
 use crate::route::pool::{self, Site};
-use crate::route::{MAX_DEPTH, Node, Outline, Route, Traits};
+use crate::route::{MAX_DEPTH, Node, Outline, Route, Traits, WorkerState};
 use crate::store::Store;
 
 /// Nodes are Rust memory, which Lua's limit does not see.
@@ -22,22 +19,8 @@ const MOST_BRANCHES: usize = 1_000_000;
 /// Leaves room below for a pool's own nodes, and above for a function's.
 const DEEPEST: usize = MAX_DEPTH / 2;
 
-/// A route as a Lua value.
-#[derive(Clone)]
-pub struct LuaRoute(pub Rc<Node>);
-
-impl LuaRoute {
-    pub fn node(value: &Value) -> Option<Rc<Node>> {
-        Some(value.as_userdata()?.borrow::<Self>().ok()?.0.clone())
-    }
-}
-
-impl UserData for LuaRoute {
-    fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
-        methods.add_meta_method(MetaMethod::ToString, |_, this, ()| Ok(this.0.route.describe()));
-        methods.add_async_function("send", |_, arguments| custom::send(arguments));
-    }
-}
+/// Each listener's name, and the pool that it is tied to.
+pub type Listeners = Vec<(Arc<str>, Option<Arc<str>>)>;
 
 pub struct NamedPool {
     pub name: String,
@@ -47,18 +30,17 @@ pub struct NamedPool {
 
 struct Made {
     node: Rc<Node>,
-    /// Equal for routes of the same shape over the same pools, on any worker and after a reload.
-    identity: u64,
     depth: usize,
 }
 
-#[derive(Default)]
 pub struct Builder {
+    pub worker: Rc<WorkerState>,
+    /// The number of the config that the tree is for.
+    revision: u64,
     pub pools: Vec<NamedPool>,
     pub listeners: Listeners,
     pub zone: Option<Rc<str>>,
     pub marks_tokens: Rc<Cell<bool>>,
-    pub near_copies: RefCell<Vec<Copies>>,
     pub limits_made: Cell<usize>,
     pub counters: RefCell<HashMap<String, Arc<Counter>>>,
     made: RefCell<Vec<Made>>,
@@ -68,16 +50,24 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(pools: &[Pool], listeners: Listeners, site: &mut Site<'_>) -> Self {
-        let (zone, marks_tokens) = (site.zone.clone(), site.marks_tokens.clone());
-        let mut builder = Self { listeners, zone, marks_tokens, ..Self::default() };
+    pub fn new(pools: &[Pool], listeners: Listeners, revision: u64, site: &mut Site) -> Self {
+        let mut builder = Self {
+            worker: site.worker.clone(),
+            revision,
+            pools: Vec::new(),
+            listeners,
+            zone: site.zone.clone(),
+            marks_tokens: site.marks_tokens.clone(),
+            limits_made: Cell::default(),
+            counters: RefCell::default(),
+            made: RefCell::default(),
+            numbers: RefCell::default(),
+            branches: Cell::default(),
+            finished: Cell::default(),
+        };
         for pool in pools {
             let node = pool::build(pool, site, builder.next_counter());
-            builder.record(Made {
-                node: node.clone(),
-                identity: xxh3_64_with_seed(pool.name.as_bytes(), 0),
-                depth: 1,
-            });
+            builder.record(Made { node: node.clone(), depth: 1 });
             builder.pools.push(NamedPool {
                 name: pool.name.clone(),
                 node,
@@ -88,7 +78,7 @@ impl Builder {
     }
 
     fn next_counter(&self) -> Arc<Counter> {
-        NODES.get(&self.made.borrow().len().to_string())
+        self.worker.host().meters.nodes.get(&self.made.borrow().len().to_string())
     }
 
     fn record(&self, made: Made) {
@@ -110,8 +100,11 @@ impl Builder {
         self.pools.iter().find(|pool| Rc::ptr_eq(&pool.node, node))
     }
 
+    /// Stands for one route of one config. Every worker's script makes the same routes in the same
+    /// order. Nothing less would do, since what a function does cannot be seen from outside.
     pub fn identity(&self, node: &Node) -> u64 {
-        self.number(node).map_or(0, |number| self.made.borrow()[number].identity)
+        let number = self.number(node).unwrap_or(usize::MAX);
+        xxh3_64_with_seed(&number.to_le_bytes(), self.revision)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -122,10 +115,8 @@ impl Builder {
         if self.is_finished() {
             return Ok(Node::new(route, Arc::default()));
         }
-        let (mut identity, mut depth) = (xxh3_64_with_seed(route.describe().as_bytes(), 0), 1);
-        for (label, child) in route.branches() {
-            identity =
-                xxh3_64_with_seed(label.as_bytes(), identity.rotate_left(7) ^ self.identity(child));
+        let mut depth = 1;
+        for (_, child) in route.branches() {
             depth = depth
                 .max(1 + self.number(child).map_or(0, |number| self.made.borrow()[number].depth));
             self.branches.update(|branches| branches + 1);
@@ -138,7 +129,7 @@ impl Builder {
             ));
         }
         let node = Node::new(route, self.next_counter());
-        self.record(Made { node: node.clone(), identity, depth });
+        self.record(Made { node: node.clone(), depth });
         Ok(node)
     }
 

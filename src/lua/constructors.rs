@@ -22,7 +22,7 @@ use crate::route::hash::Hash;
 use crate::route::lease::Lease;
 use crate::route::limit::Limit;
 use crate::route::namespace::Namespace;
-use crate::route::near::{Copies, Near};
+use crate::route::near::Near;
 use crate::route::prefix::Prefix;
 use crate::route::replicate::{Replicate, Rules};
 use crate::route::rewrite::Rewrite;
@@ -61,7 +61,7 @@ pub const ALL: [(&str, Constructor); 20] = [
 
 fn prefix(call: &Call<'_>) -> Made {
     let (branches, otherwise) = call.branches()?;
-    call.builder.add(Prefix::new(branches, otherwise))
+    call.builder.add(Prefix::new(&call.builder.worker.host().meters, branches, otherwise))
 }
 
 fn command(call: &Call<'_>) -> Made {
@@ -171,7 +171,7 @@ fn limit(call: &Call<'_>) -> Made {
     let per_second = arguments.number("per_second", 0.001, 1e9)?.ok_or("needs `per_second`")?;
     let burst = arguments.number("burst", 1.0, 1e9)?.unwrap_or(per_second.max(1.0));
     let ordinal = call.builder.limits_made.replace(call.builder.limits_made.get() + 1);
-    call.builder.add(Limit::new(child, per_second, burst, ordinal))
+    call.builder.add(Limit::new(&call.builder.worker.proxy, child, per_second, burst, ordinal))
 }
 
 fn reject(call: &Call<'_>) -> Made {
@@ -208,10 +208,9 @@ fn near(call: &Call<'_>) -> Made {
     let pool = call.builder.pool_of(&cache);
     let store =
         pool.and_then(|pool| pool.store.clone()).ok_or("`cache` must be an embedded pool")?;
-    let copies = Copies { store, identity: call.builder.identity(&child) };
-    call.builder.near_copies.borrow_mut().push(copies.clone());
     let ttl = arguments.duration("ttl")?.unwrap_or(Duration::from_secs(1));
-    call.builder.add(Near { child, copies, ttl, only_hot: arguments.flag("only_hot")? })
+    let (proxy, identity) = (&call.builder.worker.proxy, call.builder.identity(&child));
+    call.builder.add(Near::new(proxy, child, identity, store, ttl, arguments.flag("only_hot")?))
 }
 
 fn namespace(call: &Call<'_>) -> Made {
@@ -223,7 +222,13 @@ fn namespace(call: &Call<'_>) -> Made {
     }
     let cache_for = arguments.duration("cache_for")?.unwrap_or(Duration::from_secs(1));
     let identity = call.builder.identity(&child);
-    call.builder.add(Namespace::new(child, separator, cache_for, identity)?)
+    call.builder.add(Namespace::new(
+        &call.builder.worker.proxy,
+        child,
+        separator,
+        cache_for,
+        identity,
+    )?)
 }
 
 fn chunk(call: &Call<'_>) -> Made {

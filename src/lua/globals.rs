@@ -7,18 +7,17 @@ use mlua::{
     Error, Function, Lua, LuaString, Result, Table, UserData, UserDataMethods, Value, Variadic,
 };
 
-use super::builder::{Builder, LuaRoute};
+use super::builder::Builder;
 use super::call::Call;
 use super::sandbox::Sandbox;
+use super::value::{LuaRoute, NUMBERS};
 use super::{constructors, custom};
 use crate::logging::{limited, printable};
-use crate::meter::{Counter, SCRIPTED};
+use crate::meter::Counter;
 use crate::units::suggest;
 
 const MOST_COUNTERS: usize = 1000;
 const LONGEST_LOG: usize = 1024;
-/// The registry's table from each route made at load to its number.
-pub const NUMBERS: &str = "route numbers";
 
 pub fn install(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<()> {
     let (lua, globals) = (&sandbox.lua, sandbox.lua.globals());
@@ -125,5 +124,6 @@ fn counter(builder: &Builder, name: String) -> Result<LuaCounter> {
             ));
         }
     }
-    Ok(LuaCounter(counters.entry(name).or_insert_with_key(|name| SCRIPTED.get(name)).clone()))
+    let scripted = &builder.worker.host().meters.scripted;
+    Ok(LuaCounter(counters.entry(name).or_insert_with_key(|name| scripted.get(name)).clone()))
 }

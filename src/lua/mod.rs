@@ -9,33 +9,29 @@ mod call;
 pub mod cases;
 mod constructors;
 mod custom;
+mod exchange;
+mod function;
 mod globals;
 mod message;
 mod sandbox;
 mod select;
+mod value;
 
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Arc;
 
 pub use sandbox::Limits;
 
-use self::builder::{Builder, LuaRoute};
+use self::builder::{Builder, Listeners};
 use self::sandbox::{Sandbox, describe};
-use crate::logging::limited;
-use crate::meter::Event;
+use self::value::LuaRoute;
 use crate::pool::Pool;
-use crate::protocol::Reply;
 use crate::route::fixed::Reject;
-use crate::route::near::Watch;
 use crate::route::pool::Site;
 use crate::route::switch::Switch;
 use crate::route::{Node, Outline, Traits};
 
 pub type ReadFile = Rc<dyn Fn(&Path) -> Result<Vec<u8>, String>>;
-
-/// Each listener's name, and the pool that it is tied to.
-pub type Listeners = Vec<(Arc<str>, Option<Arc<str>>)>;
 
 pub struct Script {
     pub path: PathBuf,
@@ -69,9 +65,10 @@ pub fn compile(
     script: Option<Script>,
     pools: &[Pool],
     listeners: Listeners,
-    site: &mut Site<'_>,
+    revision: u64,
+    site: &mut Site,
 ) -> Result<Routes, String> {
-    let builder = Rc::new(Builder::new(pools, listeners, site));
+    let builder = Rc::new(Builder::new(pools, listeners, revision, site));
     let (mut root, sandbox) = match (&script, builder.pools.as_slice()) {
         (Some(script), _) => {
             let sandbox = script.sandbox().map_err(|error| describe(&error))?;
@@ -86,10 +83,6 @@ pub fn compile(
     let tied = Vec::from_iter(tied.map(|pool| (pool.name.clone(), pool.node.clone())));
     if !tied.is_empty() {
         root = builder.add(Switch::by_pool(tied, root))?;
-    }
-    let copies = builder.near_copies.take();
-    if root.traits.forks && !copies.is_empty() {
-        root = builder.add(Watch { child: root, copies })?;
     }
     Ok(Routes { root, all: builder.finish(), builder, sandbox })
 }
@@ -126,18 +119,4 @@ impl Script {
             format!("{file}:{last_line}: the script returned {kind}; {fix}")
         })
     }
-}
-
-/// Fails one request on behalf of a function. The client learns nothing of the script.
-fn failed(cause: &str) -> Reply {
-    Event::LuaError.count();
-    limited!(error, cause, "a Lua function failed");
-    Reply::refused("the route script failed", true)
-}
-
-/// Where a function is defined, as `file:line`.
-fn place(function: &mlua::Function) -> String {
-    let info = function.info();
-    let file = info.source.unwrap_or_default();
-    format!("{}:{}", file.trim_start_matches(['@', '=']), info.line_defined.unwrap_or(0))
 }

@@ -8,12 +8,16 @@ use std::rc::{Rc, Weak};
 
 use mlua::{BorrowedBytes, Function, IntoLua, Lua, Table, Value};
 
-use super::builder::{Builder, LuaRoute};
+use super::builder::Builder;
+use super::function::{failed, place};
+use super::message;
 use super::sandbox::{Budget, describe};
-use super::{failed, globals, message, place};
+use super::value::{LuaRoute, NUMBERS};
 use crate::buffer::Bytes;
-use crate::protocol::{Command, Request};
-use crate::route::{Answer, Context, Explanation, Node, Origin, Plan, Route, Traits, Walk};
+use crate::protocol::{Command, Key, Request};
+use crate::route::{
+    Answer, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Traits, Walk, fan_out,
+};
 
 const CALLER: &str = "
 local pick, numbers, field = ...
@@ -57,7 +61,7 @@ impl Select {
             let (request, origin) = &*seen.borrow();
             message::request_field(lua, request, origin, &name)
         })?;
-        let numbers: Table = lua.named_registry_value(globals::NUMBERS)?;
+        let numbers: Table = lua.named_registry_value(NUMBERS)?;
         let caller = lua.load(CALLER).set_name("=route.select").call((&pick, numbers, field))?;
         Ok(Self { caller, place: place(&pick), current, builder: Rc::downgrade(builder), budget })
     }
@@ -106,7 +110,7 @@ impl Route for Select {
         match self.pick(request, walk.origin) {
             Ok(route) => route.plan(request, walk),
             Err(cause) => {
-                walk.reply = Some(failed(&cause));
+                walk.reply = Some(failed(&cause, walk.worker.host()));
                 Plan::Answered
             }
         }
@@ -114,20 +118,26 @@ impl Route for Select {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async {
-            let origin = &context.journey.origin;
-            let route = match self.pick(request, origin) {
-                Ok(route) => route,
-                Err(cause) => return failed(&cause),
-            };
-            // An invalidation must also reach wherever a read would go.
-            if context.invalidation.is_some()
-                && let Ok(for_reads) =
-                    self.pick(&Request::new(Command::Get, request.key.clone()), origin)
-                && !Rc::ptr_eq(&for_reads, &route)
-            {
-                for_reads.call(request, context).await;
+            match self.pick(request, &context.journey.origin) {
+                Ok(route) => route.call(request, context).await,
+                Err(cause) => failed(&cause, context.host()),
             }
-            route.call(request, context).await
+        })
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async {
+            // Wherever a delete would go, and wherever a read would.
+            let [for_deletes, for_reads] = [Command::Delete, Command::Get]
+                .map(|it| self.pick(&Request::new(it, key.clone()), &context.journey.origin));
+            let routes = for_reads.iter().chain(&for_deletes);
+            let reply = fan_out(routes, |route| route.invalidate(key, how, context)).await;
+            for_deletes.map_or_else(|cause| failed(&cause, context.host()), |_| reply)
         })
     }
 

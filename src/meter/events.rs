@@ -1,7 +1,5 @@
 //! Counts of things that happen off the plain path, with their metric names and help.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
 macro_rules! events {
     ($($variant:ident $name:literal $help:literal,)+) => {
         #[derive(Clone, Copy)]
@@ -35,16 +33,4 @@ events! {
     Reload "reloads" "Configs loaded after the first.",
     ReloadFailed "reload_failures" "Configs refused at reload.",
     DiscoveryFailed "discovery_failures" "Failed or empty discovery answers.",
-}
-
-static COUNTS: [AtomicU64; Event::ALL.len()] = [const { AtomicU64::new(0) }; Event::ALL.len()];
-
-impl Event {
-    pub fn count(self) {
-        COUNTS[self as usize].fetch_add(1, Relaxed);
-    }
-
-    pub fn total(self) -> u64 {
-        COUNTS[self as usize].load(Relaxed)
-    }
 }

@@ -11,13 +11,10 @@ use parking_lot::Mutex;
 
 type Copies<T> = Vec<(ThreadId, Arc<T>)>;
 
+#[derive(Default)]
 pub struct Family<T>(Mutex<BTreeMap<String, Copies<T>>>);
 
 impl<T: Default> Family<T> {
-    pub const fn new() -> Self {
-        Self(Mutex::new(BTreeMap::new()))
-    }
-
     /// This thread's copy.
     pub fn get(&self, label: &str) -> Arc<T> {
         let mut labels = self.0.lock();
@@ -64,10 +61,12 @@ mod tests {
 
     #[test]
     fn passing_threads_share_one_copy_and_lose_no_count() {
-        static FAMILY: Family<Counter> = Family::new();
-        let _held = FAMILY.get("label");
-        (0..20).for_each(|_| thread::spawn(|| FAMILY.get("label").add(1)).join().unwrap());
-        assert_eq!(FAMILY.0.lock()["label"].len(), 2);
-        assert_eq!(FAMILY.sum(Counter::add_to)["label"], 20);
+        let family = Family::<Counter>::default();
+        let _held = family.get("label");
+        for _ in 0..20 {
+            thread::scope(|scope| _ = scope.spawn(|| family.get("label").add(1)));
+        }
+        assert_eq!(family.0.lock()["label"].len(), 2);
+        assert_eq!(family.sum(Counter::add_to)["label"], 20);
     }
 }

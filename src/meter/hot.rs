@@ -1,7 +1,10 @@
 //! Finds the most requested keys in fixed memory.
 //!
-//! Each key votes in one bucket: for itself, or against the holder. Votes halve every second, so
-//! a holder's count is about its requests in the last two seconds.
+//! Each key votes in one bucket: for itself, or against the leader. Votes halve every second, so
+//! a leader's count is about its requests in the last two seconds.
+
+use std::cell::{Cell, RefCell};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 
@@ -25,20 +28,40 @@ impl Bucket {
     }
 }
 
-pub struct Sampler([Mutex<Bucket>; BUCKETS]);
+/// Picks one thread's samples: one request in [`Sampler::STRIDE`], on average.
+pub struct Stride {
+    left: Cell<u32>,
+    random: RefCell<fastrand::Rng>,
+}
+
+impl Stride {
+    pub fn new(seed: u64) -> Self {
+        Self { left: Cell::default(), random: fastrand::Rng::with_seed(seed).into() }
+    }
+
+    #[inline]
+    pub fn takes_sample(&self) -> bool {
+        let left = self.left.get().checked_sub(1);
+        // A fixed stride could fall in step with a client's pattern.
+        self.left
+            .set(left.unwrap_or_else(|| self.random.borrow_mut().u32(..2 * Sampler::STRIDE - 1)));
+        left.is_none()
+    }
+}
+
+/// Takes no memory until the first key is recorded.
+#[derive(Default)]
+pub struct Sampler(OnceLock<Box<[Mutex<Bucket>]>>);
 
 impl Sampler {
     /// One request in this many is recorded, with this weight.
     pub const STRIDE: u32 = 64;
 
-    pub const fn new() -> Self {
-        const EMPTY: Bucket = Bucket { hash: 0, votes: 0, second: 0, len: 0, key: [0; MAX_KEY] };
-        Self([const { Mutex::new(EMPTY) }; BUCKETS])
-    }
-
-    /// Adds `weight` requests for the key and returns its count, which is 0 unless it is a holder.
+    /// Adds `weight` requests for the key and returns its count, which is 0 unless it is a leader.
     pub fn record(&self, key: &Key, weight: u32, now: Time) -> u32 {
-        let mut bucket = self.0[(key.hash() >> 32) as usize % BUCKETS].lock();
+        const EMPTY: Bucket = Bucket { hash: 0, votes: 0, second: 0, len: 0, key: [0; MAX_KEY] };
+        let buckets = self.0.get_or_init(|| (0..BUCKETS).map(|_| Mutex::new(EMPTY)).collect());
+        let mut bucket = buckets[(key.hash() >> 32) as usize % BUCKETS].lock();
         (bucket.votes, bucket.second) = (bucket.votes_at(now.seconds()), now.seconds());
         if bucket.hash != key.hash() {
             if bucket.votes > weight {
@@ -57,7 +80,7 @@ impl Sampler {
     pub fn hottest(&self, most: usize, now: Time) -> Vec<(Vec<u8>, u32)> {
         // The votes span the halved past, worth one second, and the part of this one gone by.
         let span = 1.0 + (now.0 % 1_000_000) as f64 / 1e6;
-        let mut keys: Vec<_> = (self.0.iter().map(|bucket| *bucket.lock()))
+        let mut keys: Vec<_> = (self.0.get().into_iter().flatten().map(|bucket| *bucket.lock()))
             .map(|bucket| (bucket, bucket.votes_at(now.seconds())))
             .filter(|(_, votes)| *votes > 2 * Self::STRIDE)
             .map(|(bucket, votes)| {

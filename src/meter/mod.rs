@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use events::Event;
 pub use family::Family;
-pub use hot::Sampler;
+pub use hot::{Sampler, Stride};
 
 use crate::protocol::{Command, Reply, Request, Status};
 
@@ -18,15 +18,36 @@ pub const BUCKET_MICROS: [u64; 14] = [
     2_500_000,
 ];
 
-/// By the prefix that matched, or `default`.
-pub static ROUTES: Family<Meter> = Family::new();
-pub static POOLS: Family<Meter> = Family::new();
-/// Requests through each node of the route tree, by its number.
-pub static NODES: Family<Counter> = Family::new();
-/// The counters that scripts name.
-pub static SCRIPTED: Family<Counter> = Family::new();
-pub static WORKERS: Family<Totals> = Family::new();
-pub static HOT_KEYS: Sampler = Sampler::new();
+/// All that one proxy counts.
+#[derive(Default)]
+pub struct Meters {
+    /// By the prefix that matched, or `default`.
+    pub routes: Family<Meter>,
+    pub pools: Family<Meter>,
+    /// Requests through each node of the route tree, by its number.
+    pub nodes: Family<Counter>,
+    /// The counters that scripts name.
+    pub scripted: Family<Counter>,
+    pub workers: Family<Totals>,
+    pub hot_keys: Sampler,
+    events: [AtomicU64; Event::ALL.len()],
+}
+
+impl Meters {
+    pub fn count(&self, event: Event) {
+        self.events[event as usize].fetch_add(1, Relaxed);
+    }
+
+    pub fn total(&self, event: Event) -> u64 {
+        self.events[event as usize].load(Relaxed)
+    }
+
+    /// Forgets the series that no route tree holds any more.
+    pub fn prune(&self) {
+        [&self.routes, &self.pools].into_iter().for_each(Family::prune);
+        [&self.nodes, &self.scripted].into_iter().for_each(Family::prune);
+    }
+}
 
 /// A counter that one thread writes, which needs no locked instruction.
 #[derive(Default)]
@@ -137,8 +158,8 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn read() -> Self {
-        let sums = WORKERS.sum(|worker, sum: &mut Self| {
+    pub fn read(meters: &Meters) -> Self {
+        let sums = meters.workers.sum(|worker, sum: &mut Self| {
             sum.requests.iter_mut().zip(&worker.requests).for_each(|(to, from)| add_all(to, from));
             sum.bytes_read += worker.bytes_read.get();
             sum.bytes_written += worker.bytes_written.get();
@@ -161,10 +182,4 @@ impl Traffic {
 
 fn add_all(sums: &mut [u64], counters: &[Counter]) {
     sums.iter_mut().zip(counters).for_each(|(sum, counter)| counter.add_to(sum));
-}
-
-/// Forgets the series that no route tree holds any more.
-pub fn prune() {
-    [&ROUTES, &POOLS].into_iter().for_each(Family::prune);
-    [&NODES, &SCRIPTED].into_iter().for_each(Family::prune);
 }

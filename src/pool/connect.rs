@@ -5,13 +5,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio_rustls::rustls::ClientConfig;
-use tokio_rustls::rustls::client::Resumption;
 
 use super::Remote;
+use super::dial::Network;
 use super::patience::within;
 use crate::net::Stream;
 use crate::protocol::Dialect;
@@ -33,24 +31,24 @@ type Answers<const N: usize> = (Stream, [String; N]);
 
 impl Remote {
     /// Connects and waits for an answer, so that a stalled server is sent no client's write.
-    pub async fn connect(&self) -> io::Result<Connection> {
-        let found = self.locate().await?;
-        let (stream, [version, noop]) = self.ask(&found, GREETING).await?;
+    pub async fn connect(&self, network: &dyn Network) -> io::Result<Connection> {
+        let found = network.locate(self).await?;
+        let (stream, [version, noop]) = self.ask(network, &found, GREETING).await?;
         if let Some(dialect) = Dialect::of_answers(&version, &noop) {
             return Ok(Connection { stream, dialect });
         }
         drop(stream);
-        let (plain, [answer]) = self.ask(&found, PLAIN_GREETING).await?;
+        let (plain, [answer]) = self.ask(network, &found, PLAIN_GREETING).await?;
         if !["NOT_FOUND", "DELETED", "SERVER_ERROR "].iter().any(|it| answer.starts_with(it)) {
             return Err(io::Error::other("no answer to the handshake"));
         }
         // The first hang-up may have been a restart. Another restart would close `plain` as well.
-        let (stream, [version, noop]) = self.ask(&found, GREETING).await?;
+        let (stream, [version, noop]) = self.ask(network, &found, GREETING).await?;
         if let Some(dialect) = Dialect::of_answers(&version, &noop) {
             return Ok(Connection { stream, dialect });
         }
         drop(stream);
-        let (_, [gat]) = self.ask(&found, GAT).await?;
+        let (_, [gat]) = self.ask(network, &found, GAT).await?;
         let has_gat = ["END", "VALUE ", "SERVER_ERROR "].iter().any(|it| gat.starts_with(it));
         Ok(Connection { stream: plain, dialect: Dialect::without_meta(&version, has_gat) })
     }
@@ -58,12 +56,12 @@ impl Remote {
     /// Opens a connection, logs in and sends the commands, all within the timeout.
     async fn ask<const N: usize>(
         &self,
+        network: &dyn Network,
         found: &[SocketAddr],
         commands: &str,
     ) -> io::Result<Answers<N>> {
         let asking = async {
-            let mut stream =
-                BufReader::with_capacity(256, self.never_resuming().dial(found).await?);
+            let mut stream = BufReader::with_capacity(256, network.dial(self, found).await?);
             if let Some(credentials) = &self.credentials {
                 log_in(&mut stream, credentials).await?;
             }
@@ -71,18 +69,6 @@ impl Remote {
             Ok((stream.into_inner(), answers))
         };
         within(self.timeout, asking).await.ok_or(ErrorKind::TimedOut)?
-    }
-
-    /// memcached that demands a client certificate hands out TLS session tickets, and then fails
-    /// every handshake that offers one.
-    fn never_resuming(&self) -> Self {
-        let mut remote = self.clone();
-        if let Some(tls) = &mut remote.tls {
-            let mut config = ClientConfig::clone(tls.connector.config());
-            config.resumption = Resumption::disabled();
-            tls.connector = Arc::new(config).into();
-        }
-        remote
     }
 }
 

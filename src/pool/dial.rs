@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpSocket, TcpStream, UnixSocket};
@@ -13,6 +14,29 @@ use tokio::time::timeout;
 
 use super::{Descriptors, Remote, Tls};
 use crate::net::{Address, Stream};
+
+const MOST_UNSENT: u32 = 256 << 10;
+
+pub type Dialling<'a, T> = LocalBoxFuture<'a, io::Result<T>>;
+
+/// The way that a proxy reaches its servers.
+pub trait Network: Send + Sync {
+    fn locate<'a>(&'a self, remote: &'a Remote) -> Dialling<'a, Vec<SocketAddr>>;
+    fn dial<'a>(&'a self, remote: &'a Remote, found: &'a [SocketAddr]) -> Dialling<'a, Stream>;
+}
+
+/// The machine's own network.
+pub struct Sockets;
+
+impl Network for Sockets {
+    fn locate<'a>(&'a self, remote: &'a Remote) -> Dialling<'a, Vec<SocketAddr>> {
+        Box::pin(remote.locate())
+    }
+
+    fn dial<'a>(&'a self, remote: &'a Remote, found: &'a [SocketAddr]) -> Dialling<'a, Stream> {
+        Box::pin(remote.dial(found))
+    }
+}
 
 impl Remote {
     /// Where the server's name points. The time that this takes is not the server's.
@@ -65,6 +89,8 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     stream.set_nodelay(true)?;
     let socket = SockRef::from(&stream);
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    // What the kernel has yet to send stays small, so a server that reads slowly is seen to read.
+    socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
     // Closing then discards unsent writes, which would otherwise arrive after an outage.
     socket.set_linger(Some(Duration::ZERO))?;
     Ok(stream)

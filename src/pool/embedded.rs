@@ -2,7 +2,7 @@
 //!
 //! Each command holds its key's entry throughout, which makes it atomic across workers.
 
-use crate::clock::unix_seconds;
+use crate::clock::Clock;
 use crate::protocol::{
     Command, NOT_A_NUMBER, Reply, Request, Status, TOO_LARGE, Verb, exptime, unsigned,
 };
@@ -12,8 +12,8 @@ use crate::store::{Entry, Item, Store};
 const LONG_AGO: u32 = 1;
 
 #[inline]
-pub fn execute(store: &Store, request: &Request, now: u32) -> Reply {
-    let mut run = Run { entry: store.entry(&request.key, now), store, request, now };
+pub fn execute(store: &Store, request: &Request, now: u32, clock: &Clock) -> Reply {
+    let mut run = Run { entry: store.entry(&request.key, now), store, request, now, clock };
     match (request.command, request.meta.verb) {
         (_, Some(Verb::Debug)) => run.describe(),
         (Command::Get | Command::Gets | Command::Gat | Command::Gats | Command::Touch, _) => {
@@ -25,15 +25,16 @@ pub fn execute(store: &Store, request: &Request, now: u32) -> Reply {
     }
 }
 
-pub fn flush(store: &Store, delay: i32, now: u32) -> Reply {
-    store.flush(expiry(delay, now), now);
+pub fn flush(store: &Store, delay: i32, clock: &Clock) -> Reply {
+    let now = clock.now().seconds();
+    store.flush(expiry(delay, now, clock), now);
     Reply::default()
 }
 
 /// The store's time for a memcached expiry field.
 #[inline]
-fn expiry(ttl: i32, now: u32) -> u32 {
-    match exptime::remaining(ttl, unix_seconds) {
+fn expiry(ttl: i32, now: u32, clock: &Clock) -> u32 {
+    match exptime::remaining(ttl, || clock.unix_seconds()) {
         None => 0,
         Some(0) => LONG_AGO,
         Some(seconds) => now.saturating_add(seconds),
@@ -45,12 +46,18 @@ struct Run<'a> {
     store: &'a Store,
     request: &'a Request,
     now: u32,
+    clock: &'a Clock,
 }
 
 impl Run<'_> {
     #[inline]
     fn has(&self, flag: u8) -> bool {
         self.request.meta.has(flag)
+    }
+
+    #[inline]
+    fn expiry(&self, ttl: i32) -> u32 {
+        expiry(ttl, self.now, self.clock)
     }
 
     fn ttl(&self, item: &Item) -> Option<u32> {
@@ -92,7 +99,7 @@ impl Run<'_> {
         if request.meta.verb.is_some() {
             self.meta_get(&mut item, found.is_none(), &mut reply);
         } else if request.command.touches() {
-            item.expires = expiry(request.ttl, self.now);
+            item.expires = self.expiry(request.ttl);
         }
         if !self.has(b'u') {
             self.entry.bump();
@@ -107,12 +114,10 @@ impl Run<'_> {
         let meta = &self.request.meta;
         for flag in meta.flags() {
             match flag {
-                b'T' => item.expires = expiry(self.request.ttl, self.now),
-                b'N' if created => {
-                    (item.expires, reply.won) = (expiry(meta.vivify_ttl, self.now), true)
-                }
+                b'T' => item.expires = self.expiry(self.request.ttl),
+                b'N' if created => (item.expires, reply.won) = (self.expiry(meta.vivify_ttl), true),
                 b'R' if !created && !item.token_sent && item.expires != 0 => {
-                    reply.won |= item.expires < expiry(meta.recache_ttl, self.now);
+                    reply.won |= item.expires < self.expiry(meta.recache_ttl);
                 }
                 b't' => reply.ttl = self.ttl(item),
                 _ => {}
@@ -147,7 +152,7 @@ impl Run<'_> {
             }
             return Reply::error(TOO_LARGE);
         }
-        let mut item = self.new_item(request.flags, expiry(request.ttl, self.now));
+        let mut item = self.new_item(request.flags, self.expiry(request.ttl));
         item.base64_key = self.has(b'b');
         match (request.command, self.entry.item()) {
             (Add, Some(_)) | (Replace, None) => return Reply::new(Status::NotStored),
@@ -159,7 +164,7 @@ impl Run<'_> {
             (Cas, Some(_)) => return Reply::new(Status::Exists),
             (Append | Prepend, Some(old)) => return self.join(item, &old),
             (Append | Prepend, None) if !self.has(b'N') => return Reply::new(Status::NotStored),
-            (Append | Prepend, None) => item.expires = expiry(request.meta.vivify_ttl, self.now),
+            (Append | Prepend, None) => item.expires = self.expiry(request.meta.vivify_ttl),
             _ => {}
         }
         self.entry.put(&item, &[&request.value]);
@@ -192,12 +197,12 @@ impl Run<'_> {
         }
         if self.has(b'x') {
             let cas = if self.has(b'E') { request.meta.new_cas } else { item.cas };
-            item = Item { cas, ..self.new_item(request.flags, expiry(request.ttl, self.now)) };
+            item = Item { cas, ..self.new_item(request.flags, self.expiry(request.ttl)) };
             self.entry.put(&item, &[]);
         }
         if self.has(b'I') {
             if self.has(b'T') {
-                item.expires = expiry(request.ttl, self.now);
+                item.expires = self.expiry(request.ttl);
             }
             (item.stale, item.token_sent, item.cas) = (true, false, self.new_cas());
             self.entry.update(&item);
@@ -235,8 +240,8 @@ impl Run<'_> {
         let mut reply = Reply { cas: item.cas, ..Reply::saying(Status::Ok, digits) };
         for flag in request.meta.flags() {
             match flag {
-                b'T' => item.expires = expiry(request.ttl, self.now),
-                b'N' if found.is_none() => item.expires = expiry(request.meta.vivify_ttl, self.now),
+                b'T' => item.expires = self.expiry(request.ttl),
+                b'N' if found.is_none() => item.expires = self.expiry(request.meta.vivify_ttl),
                 b't' => reply.ttl = self.ttl(&item),
                 _ => {}
             }

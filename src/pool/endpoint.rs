@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
-use super::resolver::{Host, Resolver};
+use super::resolver::{HostName, Resolver};
 use crate::net::Address;
 use crate::store::Store;
 
@@ -44,7 +44,7 @@ pub struct Remote {
 /// A host name. Once it has moved, it makes for another endpoint, and so for new connections.
 #[derive(Clone)]
 pub struct Named {
-    pub(super) host: Arc<Host>,
+    pub(super) host: Arc<HostName>,
     moves: u64,
 }
 

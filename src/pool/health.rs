@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::missed::Log;
-use super::{Endpoint, Holder};
+use super::{Endpoint, Host, Location};
 use crate::clock::Time;
 use crate::protocol::Key;
 
@@ -70,6 +70,7 @@ pub(super) struct State {
 
 pub struct Health {
     pub address: String,
+    pub host: Arc<Host>,
     pub counts: Counts,
     /// Up, with nothing owed or fenced: the one thing that the plain path reads.
     clear: AtomicBool,
@@ -83,7 +84,7 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(address: String, policy: Policy) -> Self {
+    pub fn new(host: Arc<Host>, address: String, policy: Policy) -> Self {
         let state = State {
             policy,
             down: false,
@@ -95,6 +96,7 @@ impl Health {
         };
         Self {
             address,
+            host,
             counts: Counts::default(),
             clear: AtomicBool::new(true),
             failures: AtomicU32::new(0),
@@ -189,11 +191,14 @@ impl Health {
     /// load it would always owe one.
     pub(super) fn mark_up(&self, emptied: bool) {
         let stand_ins = self.update(|state| std::mem::take(&mut state.unrecorded));
-        stand_ins.iter().filter_map(Weak::upgrade).for_each(|it| it.owe_flush(Time::now()));
+        stand_ins
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|it| it.owe_flush(self.host.clock.now()));
         self.update(|state| {
-            state
-                .flush_owed
-                .take_if(|at| emptied && state.unrecorded.is_empty() && *at <= Time::now());
+            state.flush_owed.take_if(|at| {
+                emptied && state.unrecorded.is_empty() && *at <= self.host.clock.now()
+            });
             if state.down && state.flush_owed.is_none() {
                 (state.down, state.overflowed) = (false, false);
                 self.counts.changes.fetch_add(1, Relaxed);
@@ -205,7 +210,7 @@ impl Health {
     }
 
     /// Records that the server missed a write to the key, which `holders` took in its place.
-    pub fn missed(&self, key: &[u8], holders: &[Holder]) {
+    pub fn missed(&self, key: &[u8], holders: &[Location]) {
         self.counts.missed.fetch_add(1, Relaxed);
         let down = self.update(|state| {
             // A flush cannot stand in for this entry, since the stray write could land after it.
@@ -222,7 +227,7 @@ impl Health {
         }
     }
 
-    fn overflow(&self, state: &mut State, holders: &[Holder]) {
+    fn overflow(&self, state: &mut State, holders: &[Location]) {
         self.counts.forgotten.fetch_add(1, Relaxed);
         let rejoin = state.policy.rejoin;
         if !std::mem::replace(&mut state.overflowed, true) {
@@ -233,7 +238,7 @@ impl Health {
             tracing::warn!(server = self.address, "the missed-write log is full; {outcome}");
         }
         if rejoin == Rejoin::Flush {
-            self.withhold_until_flushed(state, Time::now());
+            self.withhold_until_flushed(state, self.host.clock.now());
             for holder in holders {
                 if !state.unrecorded.iter().any(|known| known.ptr_eq(&holder.server)) {
                     state.unrecorded.push(holder.server.clone());
@@ -255,7 +260,7 @@ impl Health {
 
     /// Has every stand-in delete its copies now, because keys have moved off this server.
     pub fn release_stand_ins(&self) {
-        Holder::release(self.update(|state| state.log.take_all_holders()));
+        Location::release(self.update(|state| state.log.take_all_holders()));
     }
 
     pub(super) fn fence(&self, hashes: &[u64]) {
@@ -282,7 +287,7 @@ impl State {
     }
 }
 
-impl Holder {
+impl Location {
     pub fn release(holders: impl IntoIterator<Item = Self>) {
         for holder in holders {
             holder.server.upgrade().inspect(|server| server.missed(&holder.key, &[]));

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::server::is_unanswered;
-use super::{Health, Holder, Mailbox, Server};
+use super::{Health, Location, Mailbox, Server};
 use crate::buffer::Bytes;
 use crate::clock::{Time, ceil_seconds};
 use crate::protocol::{Cause, Command, Key, Request};
@@ -18,7 +18,9 @@ const BATCH: usize = 256;
 
 /// Runs until the server has left every pool.
 pub async fn keep(health: Weak<Health>) {
-    let Some(work) = health.upgrade().map(|health| health.work.clone()) else { return };
+    let Some((work, host)) = health.upgrade().map(|it| (it.work.clone(), it.host.clone())) else {
+        return;
+    };
     let (mut backoff, mut rejoined) = (1, Time::default());
     // Kept while work keeps coming, so that a stream of missed writes is not a stream of connects.
     let mut server: Option<Server> = None;
@@ -31,10 +33,11 @@ pub async fn keep(health: Weak<Health>) {
         if down {
             server = None;
             // A server that fails again soon after it returned is kept out for longer.
-            if Time::now() > rejoined + interval * MOST_BACKOFF {
+            if host.clock.now() > rejoined + interval * MOST_BACKOFF {
                 backoff = 1;
             }
-            tokio::time::sleep((interval * backoff).mul_f64(0.8 + 0.2 * fastrand::f64())).await;
+            let jitter = 0.8 + 0.2 * host.random().f64();
+            tokio::time::sleep((interval * backoff).mul_f64(jitter)).await;
             backoff = MOST_BACKOFF.min(backoff * 2);
         } else if server.is_none() {
             work.notified().await;
@@ -52,7 +55,7 @@ pub async fn keep(health: Weak<Health>) {
             }
         }
         if down {
-            rejoined = Time::now();
+            rejoined = host.clock.now();
         }
     }
 }
@@ -93,7 +96,7 @@ async fn probe(server: &Server) -> bool {
 async fn flush(server: &Server, health: &Health) -> Option<bool> {
     // Taken first, so that a flush which becomes owed while this one runs is not lost.
     let Some(at) = health.update(|state| state.flush_owed.take()) else { return Some(false) };
-    let delay = ceil_seconds(Duration::from_micros(at.micros_since(Time::now())));
+    let delay = ceil_seconds(Duration::from_micros(at.micros_since(health.host.clock.now())));
     let reply = server.exchange_flush(delay).await;
     if is_unanswered(&reply) {
         health.owe_flush(at);
@@ -119,23 +122,23 @@ async fn settle(server: &Server, health: &Health) -> Option<bool> {
             return Some(took_all);
         }
         let mailbox = Rc::new(Mailbox::default());
-        for (ticket, (key, _)) in (0..).zip(&batch) {
+        for (number, (key, _)) in (0..).zip(&batch) {
             let delete = Request::new(Command::Delete, Key::new(key));
-            if let Some(reply) = server.send(&delete, &mailbox, ticket, Time::now()) {
-                mailbox.post(ticket, reply);
+            if let Some(reply) = server.send(&delete, &mailbox, number, health.host.clock.now()) {
+                mailbox.post(number, reply);
             }
         }
         let (mut sound, mut failures) = (true, 0);
         for _ in 0..batch.len() {
-            let (ticket, reply) = mailbox.next().await;
-            let (key, version) = &batch[ticket as usize];
+            let (number, reply) = mailbox.next().await;
+            let (key, version) = &batch[number as usize];
             // A server that cannot be sent the key cannot serve it either.
             if reply.is_failed() && reply.cause != Cause::Unsupported {
                 (failures, sound) = (failures + 1, sound && !is_unanswered(&reply));
                 continue;
             }
             // The stand-ins come to owe the key before this server may take a newer write.
-            Holder::release(health.update(|state| state.log.take_holders(key)));
+            Location::release(health.update(|state| state.log.take_holders(key)));
             health.update(|state| state.log.settle(key, *version));
         }
         health.settled.notify_waiters();

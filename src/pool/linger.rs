@@ -9,7 +9,8 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::clock::Time;
+use tokio::time::Instant;
+
 use crate::gate::{Gate, Place};
 
 /// With fewer requests in flight on the worker, there is little to gather.
@@ -50,9 +51,9 @@ impl Linger {
     }
 
     async fn lull(&self) {
-        let end = Time::now() + LONGEST;
+        let end = Instant::now() + LONGEST;
         // A yield polls the sockets without sleeping, and returns after the tasks that it woke.
-        while self.has_worked.take() && Time::now() < end {
+        while self.has_worked.take() && Instant::now() < end {
             tokio::task::yield_now().await;
         }
     }

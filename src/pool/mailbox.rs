@@ -8,15 +8,15 @@ use crate::protocol::Reply;
 
 #[derive(Default)]
 pub struct Mailbox {
-    /// Each reply comes with the ticket that its request was sent under.
+    /// Each reply comes with the number that its request was sent under.
     replies: RefCell<Vec<(u32, Reply)>>,
     waker: Cell<Option<Waker>>,
 }
 
 impl Mailbox {
     #[inline]
-    pub fn post(&self, ticket: u32, reply: Reply) {
-        self.replies.borrow_mut().push((ticket, reply));
+    pub fn post(&self, number: u32, reply: Reply) {
+        self.replies.borrow_mut().push((number, reply));
         self.wake();
     }
 

@@ -8,9 +8,9 @@ use std::sync::{Arc, Weak};
 
 use super::Health;
 
-/// A server that holds a key in another's place.
+/// Where an item lies: a server, and the key that it has there.
 #[derive(Clone)]
-pub struct Holder {
+pub struct Location {
     pub server: Weak<Health>,
     pub key: Arc<[u8]>,
 }
@@ -18,7 +18,7 @@ pub struct Holder {
 struct Entry {
     /// Tells a delete that was sent before the latest miss from one sent after it.
     version: u64,
-    holders: Vec<Holder>,
+    holders: Vec<Location>,
 }
 
 /// Bounds an entry when a script scatters one key over many servers or names.
@@ -44,7 +44,7 @@ impl Log {
     }
 
     /// Records a miss, unless the log is full.
-    pub fn add(&mut self, key: &[u8], holders: &[Holder], limit: usize) -> bool {
+    pub fn add(&mut self, key: &[u8], holders: &[Location], limit: usize) -> bool {
         if self.len() >= limit && !self.contains(key) {
             return false;
         }
@@ -53,7 +53,7 @@ impl Log {
         entry.version = self.versions;
         for holder in holders {
             let same =
-                |known: &Holder| known.server.ptr_eq(&holder.server) && known.key == holder.key;
+                |known: &Location| known.server.ptr_eq(&holder.server) && known.key == holder.key;
             if !entry.holders.iter().any(same) && entry.holders.len() < MOST_HOLDERS {
                 entry.holders.push(holder.clone());
             }
@@ -90,14 +90,14 @@ impl Log {
         batch
     }
 
-    pub fn take_holders(&mut self, key: &[u8]) -> Vec<Holder> {
+    pub fn take_holders(&mut self, key: &[u8]) -> Vec<Location> {
         self.entries
             .get_mut(key)
             .map(|entry| std::mem::take(&mut entry.holders))
             .unwrap_or_default()
     }
 
-    pub fn take_all_holders(&mut self) -> Vec<Holder> {
+    pub fn take_all_holders(&mut self) -> Vec<Location> {
         self.entries.values_mut().flat_map(|entry| std::mem::take(&mut entry.holders)).collect()
     }
 

@@ -6,11 +6,12 @@
 
 mod connect;
 mod descriptors;
-mod dial;
+pub mod dial;
 pub mod discovery;
 mod embedded;
 mod endpoint;
 mod health;
+mod host;
 mod keeper;
 mod linger;
 mod link;
@@ -27,9 +28,10 @@ use std::time::Duration;
 pub use descriptors::Descriptors;
 pub use endpoint::{Endpoint, Named, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
+pub use host::Host;
 pub use keeper::{keep, tend};
 pub use mailbox::Mailbox;
-pub use missed::Holder;
+pub use missed::Location;
 pub use resolver::Resolver;
 pub use server::{Server, Servers};
 

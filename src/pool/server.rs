@@ -14,7 +14,7 @@ use super::linger::Linger;
 use super::link::Link;
 use super::patience::within;
 use super::{Endpoint, Health, Mailbox, Member, Remote, embedded};
-use crate::clock::{self, Time};
+use crate::clock::{Clock, Time};
 use crate::protocol::{Cause, Key, Reply, Request, exptime};
 use crate::store::Store;
 
@@ -46,6 +46,11 @@ impl Server {
         Self { health, endpoint, links, flusher }
     }
 
+    #[inline]
+    fn clock(&self) -> &Clock {
+        &self.health.host.clock
+    }
+
     /// The store, if this is an embedded pool's.
     #[inline]
     pub fn store(&self) -> Option<&Store> {
@@ -66,18 +71,22 @@ impl Server {
     }
 
     /// Sends without regard to health. The reply is returned if it is there at once, and is
-    /// otherwise posted to the mailbox under the ticket.
+    /// otherwise posted to the mailbox under the number.
     #[inline]
     pub fn send(
         &self,
         request: &Request,
         mailbox: &Rc<Mailbox>,
-        ticket: u32,
+        number: u32,
         now: Time,
     ) -> Option<Reply> {
         match self.link(&request.key) {
-            Some(link) => link.send(request, mailbox, ticket, now),
-            None => Some(self.on_store(|store| embedded::execute(store, request, now.seconds()))),
+            Some(link) => link.send(request, mailbox, number, now),
+            None => {
+                Some(self.on_store(|store| {
+                    embedded::execute(store, request, now.seconds(), self.clock())
+                }))
+            }
         }
     }
 
@@ -100,7 +109,7 @@ impl Server {
 
     pub(super) async fn exchange(&self, request: &Request) -> Reply {
         let mailbox = Rc::default();
-        match self.send(request, &mailbox, 0, Time::now()) {
+        match self.send(request, &mailbox, 0, self.clock().now()) {
             Some(reply) => reply,
             None => mailbox.next().await.1,
         }
@@ -108,7 +117,7 @@ impl Server {
 
     pub(super) async fn exchange_flush(&self, delay: i32) -> Reply {
         let Some(link) = &self.flusher else {
-            return self.on_store(|store| embedded::flush(store, delay, Time::now().seconds()));
+            return self.on_store(|store| embedded::flush(store, delay, self.clock()));
         };
         let mailbox = Rc::default();
         for _ in 0..FLUSH_TRIES {
@@ -177,8 +186,8 @@ impl Server {
 
     /// `flush_all`. A server that misses it gets it before it serves again, unless it refused.
     pub async fn flush(&self, delay: i32) -> Reply {
-        let seconds = exptime::remaining(delay, clock::unix_seconds).unwrap_or(0);
-        let at = Time::now() + Duration::from_secs(seconds.into());
+        let seconds = exptime::remaining(delay, || self.clock().unix_seconds()).unwrap_or(0);
+        let at = self.clock().now() + Duration::from_secs(seconds.into());
         let reply = match self.health.is_up() {
             true => self.exchange_flush(delay).await,
             false => Reply::failed(Cause::Down, false),

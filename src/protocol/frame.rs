@@ -42,10 +42,10 @@ pub struct Form {
     pub style: Style,
     /// `noreply`, the meta flag `q`, or a quiet binary opcode.
     pub quiet: bool,
-    pub(super) refusal: Option<Refusal>,
+    /// The command whose value was refused, and why.
+    pub(super) refusal: Option<(Command, Refusal)>,
 }
 
-/// A value was refused and the request became a delete, as the old value must not outlive it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Refusal {
     TooLarge,
@@ -64,6 +64,12 @@ impl Refusal {
 impl Form {
     pub fn new(style: Style, quiet: bool) -> Self {
         Self { style, quiet, refusal: None }
+    }
+
+    /// The client's command, if its value was refused. The request is then a delete, or nothing.
+    #[inline]
+    pub fn refused(self) -> Option<Command> {
+        self.refusal.map(|(command, _)| command)
     }
 }
 
@@ -323,8 +329,9 @@ fn refuse_value(request: Request, form: Form, refusal: Refusal) -> Frame {
         Style::Binary { opcode, .. } => binary::is_set(opcode),
         _ => request.command == Command::Set,
     };
+    let form = Form { refusal: Some((request.command, refusal)), ..form };
     if removes {
-        let form = Form { refusal: Some(refusal), ..form };
+        // The old value must not outlive the refused one.
         Frame::Request(Request::new(Command::Delete, request.key), form)
     } else {
         Frame::Answer(Reply::error(refusal.line()), form)

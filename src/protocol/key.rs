@@ -13,12 +13,12 @@ const SHORT: usize = 46;
 
 #[derive(Clone)]
 pub struct Key {
-    held: Held,
+    storage: Storage,
     hash: u64,
 }
 
 #[derive(Clone)]
-enum Held {
+enum Storage {
     Short(Short),
     Long(Bytes),
 }
@@ -57,11 +57,11 @@ impl Key {
     pub fn new(key: &[u8]) -> Self {
         let (hash, mut bytes) = (xxh3_64(key), [0; SHORT]);
         let Some(start) = bytes.get_mut(..key.len()) else {
-            return Self { hash, held: Held::Long(Bytes::copy(key)) };
+            return Self { hash, storage: Storage::Long(Bytes::copy(key)) };
         };
         start.copy_from_slice(key);
         let short = Short { bytes, len: key.len() as u8, is_graphic: is_graphic(key) };
-        Self { hash, held: Held::Short(short) }
+        Self { hash, storage: Storage::Short(short) }
     }
 
     /// The short key that a space ends at the front of a long text, found and copied in one pass.
@@ -71,7 +71,7 @@ impl Key {
         let len = words.zip(0..).find_map(|(word, index)| Some(index * 8 + first_blank(word)?))?;
         ((1..=SHORT).contains(&len) && text[len] == b' ').then_some(())?;
         let short = Short { bytes: *text.first_chunk()?, len: len as u8, is_graphic: true };
-        Some(Self { hash: xxh3_64(&text[..len]), held: Held::Short(short) })
+        Some(Self { hash: xxh3_64(&text[..len]), storage: Storage::Short(short) })
     }
 
     pub fn concat(parts: &[&[u8]]) -> Self {
@@ -86,7 +86,8 @@ impl Key {
     /// Whether it can stand in a command line as it is. Older servers end a line at a zero byte.
     #[inline]
     pub fn is_text(&self) -> bool {
-        matches!(self.held, Held::Short(Short { is_graphic: true, .. })) || self.is_text_after_all()
+        matches!(self.storage, Storage::Short(Short { is_graphic: true, .. }))
+            || self.is_text_after_all()
     }
 
     #[inline(never)]
@@ -108,9 +109,9 @@ impl Key {
 
     #[inline]
     pub fn len(&self) -> usize {
-        match &self.held {
-            Held::Short(short) => short.len.into(),
-            Held::Long(bytes) => bytes.len(),
+        match &self.storage {
+            Storage::Short(short) => short.len.into(),
+            Storage::Long(bytes) => bytes.len(),
         }
     }
 
@@ -123,7 +124,10 @@ impl Key {
 impl Default for Key {
     #[inline]
     fn default() -> Self {
-        Self { held: Held::Short(Short { bytes: [0; SHORT], len: 0, is_graphic: true }), hash: 0 }
+        Self {
+            storage: Storage::Short(Short { bytes: [0; SHORT], len: 0, is_graphic: true }),
+            hash: 0,
+        }
     }
 }
 
@@ -132,9 +136,9 @@ impl Deref for Key {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        match &self.held {
-            Held::Short(short) => &short.bytes[..short.len.into()],
-            Held::Long(bytes) => bytes,
+        match &self.storage {
+            Storage::Short(short) => &short.bytes[..short.len.into()],
+            Storage::Long(bytes) => bytes,
         }
     }
 }

@@ -35,6 +35,8 @@ pub enum Verb {
 pub struct Meta {
     /// `None` for a classic command.
     pub verb: Option<Verb>,
+    /// The proxy chose the meta form, and its client knows nothing of meta flags.
+    pub by_proxy: bool,
     order: [u8; KNOWN.len()],
     count: u8,
     present: u64,
@@ -96,7 +98,7 @@ impl Meta {
             Command::Cas => (Verb::Set, b"FTC"),
             _ => (Verb::Set, b"FT"),
         };
-        let mut meta = Self { verb: Some(verb), ..Self::default() };
+        let mut meta = Self { verb: Some(verb), by_proxy: true, ..Self::default() };
         flags.iter().for_each(|&flag| meta.add(flag));
         if request.wants_token && verb != Verb::Delete {
             meta.add(b'c');

@@ -25,7 +25,7 @@ impl Renderer {
     ) {
         let substitute;
         let quiet_get = form.quiet && request.command.retrieves();
-        let reply = if let Some(refusal) = form.refusal {
+        let reply = if let Some((_, refusal)) = form.refusal {
             substitute = Reply::error(refusal.line());
             &substitute
         } else if reply.is_failed()

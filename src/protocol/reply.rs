@@ -62,6 +62,8 @@ pub struct Reply {
     pub cas: u64,
     /// Seconds left, as the meta flag `t` gives them; `None` is never.
     pub ttl: Option<u32>,
+    /// The server cannot tell the TTL, so `ttl` means nothing.
+    pub lacks_ttl: bool,
     pub size: Option<u32>,
     pub idle_seconds: u32,
     pub fetched: bool,
@@ -126,6 +128,11 @@ impl Reply {
     #[inline]
     pub fn is_failed(&self) -> bool {
         self.status == Status::Failed
+    }
+
+    #[inline]
+    pub fn failed_by(&self, cause: Cause) -> bool {
+        self.is_failed() && self.cause == cause
     }
 
     /// Whether the item is in the middle of a meta lease, which a copy could not carry.

@@ -105,7 +105,7 @@ impl Request {
     /// A meta get with the given flags, none of which takes an argument.
     pub fn meta_get(key: Key, flags: &[u8]) -> Self {
         let mut request = Self::new(Get, key);
-        request.meta.verb = Some(Verb::Get);
+        (request.meta.verb, request.meta.by_proxy) = (Some(Verb::Get), true);
         request.asking(flags)
     }
 
@@ -121,6 +121,23 @@ impl Request {
         flags.iter().for_each(|&flag| self.meta.add(flag));
         self.wants_token |= flags.contains(&b'c');
         self
+    }
+
+    /// The classic command for a get or touch that the proxy made meta only to learn more.
+    pub fn in_classic_form(&self) -> Option<Self> {
+        (self.meta.by_proxy && self.meta.verb == Some(Verb::Get) && self.key.is_text())
+            .then(|| Self { meta: Meta::default(), ..self.clone() })
+    }
+
+    /// Whether its client would hear of the flag `W`, which grants the right to recompute an item.
+    #[inline]
+    pub fn can_win(&self) -> bool {
+        self.meta.verb == Some(Verb::Get) && !self.meta.by_proxy
+    }
+
+    /// Whether its client asks for the item's TTL.
+    pub fn needs_ttl(&self) -> bool {
+        self.meta.has(b't') && !self.meta.by_proxy
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Answer, Context, Node, Route, Traits, unlabelled};
+use super::{Answer, Context, Node, Plan, Route, Traits, Walk, unlabelled};
 use crate::buffer::{self, Buf, Bytes};
 use crate::clock::Time;
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Verb};
@@ -43,13 +43,17 @@ struct Manifest {
     checksum: u64,
 }
 
+fn wants_value(request: &Request) -> bool {
+    if request.meta.verb.is_some() { request.meta.has(b'v') } else { request.command.retrieves() }
+}
+
 fn window_bytes() -> usize {
     WINDOW_BYTES.min(buffer::limit() / 16)
 }
 
 /// Waits a moment for room, or refuses once the deadline has passed.
-async fn pause(deadline: Time, lacking: Cause) -> Result<(), Reply> {
-    if Time::now() >= deadline {
+async fn pause(deadline: Time, lacking: Cause, context: &Context) -> Result<(), Reply> {
+    if context.now() >= deadline {
         // A refusal, since a read that fails for memory is tried again at once.
         return Err(Reply::refused(lacking.message(), false));
     }
@@ -93,15 +97,30 @@ impl Chunk {
         self.child.call(&Request::new(Command::Gets, key.clone()), &context.aside()).await
     }
 
+    /// Sends a command that is to act only on the item with its token. Only meta commands can say
+    /// that, so a server without them gets the command as it is.
+    async fn under_token(&self, request: &Request, context: &Context) -> Reply {
+        match self.child.call(&request.clone().asking(b"C"), context).await {
+            reply
+                if reply.failed_by(Cause::Unsupported)
+                    && !reply.sent
+                    && request.meta.verb.is_none() =>
+            {
+                self.child.call(&Request { cas: 0, ..request.clone() }, context).await
+            }
+            reply => reply,
+        }
+    }
+
     /// Every command on a piece is repeatable, so a lack of room in the proxy only delays it.
     async fn piece(&self, request: &Request, context: &Context) -> Reply {
-        let deadline = Time::now() + ROOM_PATIENCE;
+        let deadline = context.now() + ROOM_PATIENCE;
         loop {
             // A journey of its own, as small pieces outnumber what one may call.
             let reply = self.child.call(request, &context.detached().aside()).await;
             if !(reply.is_failed() && matches!(reply.cause, Cause::Memory | Cause::Busy)) {
                 return reply;
-            } else if let Err(refusal) = pause(deadline, reply.cause).await {
+            } else if let Err(refusal) = pause(deadline, reply.cause, context).await {
                 return refusal;
             }
         }
@@ -143,9 +162,9 @@ impl Chunk {
         if len > self.max {
             return Err(Reply::error(TOO_LARGE));
         }
-        let deadline = Time::now() + ROOM_PATIENCE;
+        let deadline = context.now() + ROOM_PATIENCE;
         while !buffer::has_room(len + len.min(window_bytes())) {
-            pause(deadline, Cause::Memory).await?;
+            pause(deadline, Cause::Memory, context).await?;
         }
         let mut value = Buf::with_capacity(len);
         let append =
@@ -157,19 +176,24 @@ impl Chunk {
 
     /// Reads and touches.
     async fn read(&self, request: &Request, context: &Context) -> Reply {
-        let is_meta = request.meta.verb.is_some();
-        let wants_value =
-            if is_meta { request.meta.has(b'v') } else { request.command.retrieves() };
+        let wants_value = wants_value(request);
         let for_head = match request.command {
-            _ if is_meta => request.clone().asking(b"v"),
+            _ if request.meta.verb.is_some() => request.clone().asking(b"v"),
             Command::Touch => Request { command: Command::Gat, ..request.clone() },
             _ => request.clone(),
         };
-        let (aside, mut replaced) = (context.aside(), false);
+        let (aside, mut replaced) = (context.aside().feeding(context), false);
         for _ in 0..ATTEMPTS {
             // A near copy below may be out of date, and a mere check must not take a lease.
             let own = replaced || (request.is_read() && !wants_value);
-            let head = self.child.call(&for_head, if own { &aside } else { context }).await;
+            let mut head = self.child.call(&for_head, if own { &aside } else { context }).await;
+            if head.failed_by(Cause::Unsupported) && request.command == Command::Touch {
+                // Without `gat` it takes two requests.
+                head = match self.child.call(request, context).await {
+                    touched if touched.is_ok() => self.head(&request.key, context).await,
+                    reply => reply,
+                };
+            }
             let Some(manifest) = Manifest::of(&head) else { return head };
             let mut whole = match wants_value {
                 true => self.assemble(manifest, context).await.map(Some),
@@ -199,7 +223,7 @@ impl Chunk {
         let is_there = Manifest::of(&head) == Some(manifest);
         if is_there {
             let delete = Request { cas: head.cas, ..Request::new(Command::Delete, key.clone()) };
-            self.child.call(&delete.asking(b"C"), &context.aside()).await;
+            self.under_token(&delete, &context.aside()).await;
             self.discard(Some(manifest), context).await;
         }
         head.is_ok() && !is_there
@@ -207,7 +231,8 @@ impl Chunk {
 
     async fn store(&self, request: &Request, context: &Context) -> Reply {
         let value = &request.value;
-        let (id, len, size) = (fastrand::u128(..), value.len() as u32, self.size as u32);
+        let (id, len, size) =
+            (context.host().random().u128(..), value.len() as u32, self.size as u32);
         let manifest = Manifest { id, len, size, checksum: xxh3_64(value) };
         let piece =
             |key, range| Request::store(Command::Set, key, value.slice(range), 0, request.ttl);
@@ -246,8 +271,7 @@ impl Chunk {
             } else if request.cas != 0 || !head.is_ok() {
                 return self.child.call(request, context).await;
             }
-            let guarded = Request { cas: head.cas, ..request.clone() }.asking(b"C");
-            match self.child.call(&guarded, context).await {
+            match self.under_token(&Request { cas: head.cas, ..request.clone() }, context).await {
                 reply if reply.status == Status::Exists => {}
                 reply => return reply,
             }
@@ -277,10 +301,28 @@ impl Route for Chunk {
         unlabelled([&self.child])
     }
 
-    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
-        let passes = context.invalidation.is_some() || request.meta.verb == Some(Verb::Debug);
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        use Command::*;
         match request.command {
-            _ if passes => Box::pin(self.child.call(request, context)),
+            Get | Gets if request.is_read() && wants_value(request) => {
+                self.child.plan(request, walk).checked_by(this, walk)
+            }
+            Set | Add | Replace | Cas | Incr | Decr if !self.must_chunk(&request.value) => {
+                self.child.plan(request, walk).under(this)
+            }
+            _ => Plan::call(this),
+        }
+    }
+
+    fn accepts(&self, reply: &Reply) -> bool {
+        Manifest::of(reply).is_none()
+    }
+
+    fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        match request.command {
+            _ if request.meta.verb == Some(Verb::Debug) => {
+                Box::pin(self.child.call(request, context))
+            }
             Command::Append | Command::Prepend => Box::pin(self.join(request, context)),
             Command::Delete if !request.meta.has(b'I') => Box::pin(self.delete(request, context)),
             it if it.retrieves() || it.touches() => Box::pin(self.read(request, context)),

@@ -4,12 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::overlap::Held;
-use super::{Leaf, MAX_DEPTH, Node};
+use super::changes::Sources;
+use super::overlap::Begun;
+use super::{Leaf, MAX_DEPTH, ProxyState, WorkerState};
 use crate::clock::Time;
-use crate::meter::Meter;
-use crate::pool::{Health, Holder};
-use crate::protocol::{Command, Key, Reply, Request};
+use crate::meter::{Event, Meter};
+use crate::pool::{Health, Host, Location};
+use crate::protocol::{Key, Reply, Request};
 
 /// Stops a script that sends without end, or a tree that fans out at every level.
 const MOST_CALLS: u32 = 100_000;
@@ -17,15 +18,24 @@ const MOST_CALLS: u32 = 100_000;
 /// The client connection that a request came from.
 #[derive(Default)]
 pub struct Origin {
-    /// Unique in the process.
+    /// Unique in the proxy.
     pub client: u64,
     pub listener: Arc<str>,
     /// The pool that the listener is tied to, if any.
     pub pool: Option<Arc<str>>,
 }
 
+/// What the plain path already got from a server, which is not to be asked twice.
+pub struct Replay {
+    pub leaf: Rc<Leaf>,
+    /// As the server got it.
+    pub request: Request,
+    pub reply: Reply,
+}
+
 /// The part that all branches of one request share.
 pub struct Journey {
+    pub(super) worker: Rc<WorkerState>,
     pub origin: Rc<Origin>,
     /// When the client's command, with all its keys, came in.
     pub started: Time,
@@ -36,42 +46,35 @@ pub struct Journey {
     pub is_final: Cell<bool>,
     /// A lease is deciding whether this client recomputes, so no other may share its answer.
     pub(super) contends: Cell<bool>,
-    /// What the plain path already got from a server, which is not to be asked twice.
-    replay: RefCell<Option<(Rc<Leaf>, Request, Reply)>>,
+    pub replay: RefCell<Option<Box<Replay>>>,
     calls: Cell<u32>,
 }
 
-/// The servers, and their names for the key, that took a write.
+/// Where a write was taken.
 #[derive(Default)]
-pub struct Trail {
-    taken: RefCell<Vec<Holder>>,
+struct Trail {
+    taken: RefCell<Vec<Location>>,
     outer: Option<Rc<Trail>>,
-}
-
-/// Marks a delete whose purpose is that no read through a route finds an older value.
-pub struct Invalidation {
-    /// Those that hold the newer value, and so are spared.
-    pub written: Vec<Holder>,
-    /// The route was passed over: log the key rather than send, with `written` as its stand-ins.
-    pub passed_over: bool,
 }
 
 #[derive(Clone)]
 pub struct Context {
     pub journey: Rc<Journey>,
-    pub invalidation: Option<Rc<Invalidation>>,
     /// Counts the sends of a function and of all functions below it, which share one limit.
     pub sends: Option<Rc<Cell<usize>>>,
-    pub(super) held: Held,
+    pub(super) begun: Begun,
     /// A route is asking for itself, and no lease or near copy is to answer it.
     pub(super) is_aside: bool,
+    /// Set while the reply is on its way into a near copy.
+    pub(super) sources: Option<Rc<Sources>>,
     trail: Option<Rc<Trail>>,
     depth: usize,
 }
 
 impl Context {
-    pub fn new(origin: Rc<Origin>, started: Time) -> Self {
+    pub fn new(worker: Rc<WorkerState>, origin: Rc<Origin>, started: Time) -> Self {
         let journey = Journey {
+            worker,
             origin,
             started,
             meter: Cell::default(),
@@ -81,29 +84,41 @@ impl Context {
             replay: RefCell::default(),
             calls: Cell::default(),
         };
-        let journey = Rc::new(journey);
         Self {
-            journey,
-            invalidation: None,
+            journey: Rc::new(journey),
             sends: None,
-            held: Held::default(),
+            begun: Begun::default(),
             is_aside: false,
+            sources: None,
             trail: None,
             depth: 0,
         }
     }
 
-    /// For work that is no part of the client's answer.
+    pub(super) fn proxy(&self) -> &ProxyState {
+        &self.journey.worker.proxy
+    }
+
+    pub fn host(&self) -> &Host {
+        self.journey.worker.host()
+    }
+
+    pub fn now(&self) -> Time {
+        self.host().clock.now()
+    }
+
+    pub(super) fn count(&self, event: Event) {
+        self.host().meters.count(event);
+    }
+
+    /// A journey of its own, for work that outlasts or outnumbers what one request may do.
     pub fn detached(&self) -> Self {
+        let Journey { worker, origin, started, .. } = &*self.journey;
         Self {
             depth: self.depth,
             sends: self.sends.clone(),
-            ..Self::new(self.journey.origin.clone(), self.journey.started)
+            ..Self::new(worker.clone(), origin.clone(), *started)
         }
-    }
-
-    pub fn replay(&self, leaf: Rc<Leaf>, request: Request, reply: Reply) {
-        self.journey.replay.replace(Some((leaf, request, reply)));
     }
 
     pub(super) fn is_replaying(&self) -> bool {
@@ -111,13 +126,12 @@ impl Context {
     }
 
     pub(super) fn replayed(&self, leaf: &Leaf, request: &Request) -> Option<Reply> {
-        let mut replay = self.journey.replay.borrow_mut();
-        let same = replay.take_if(|(asked, sent, _)| {
-            std::ptr::eq(&**asked, leaf)
-                && sent.command == request.command
-                && sent.key == request.key
+        let same = self.journey.replay.borrow_mut().take_if(|replay| {
+            std::ptr::eq(&*replay.leaf, leaf)
+                && replay.request.command == request.command
+                && replay.request.key == request.key
         });
-        same.map(|(.., reply)| reply)
+        same.map(|replay| replay.reply)
     }
 
     pub(super) fn descend(&self) -> Option<Self> {
@@ -133,42 +147,34 @@ impl Context {
         Self { trail: Some(Rc::new(trail)), ..self.clone() }
     }
 
-    /// For a route's own records, which are not the client's write.
+    /// For a route's own requests, which are neither the client's write nor a part of its reply.
     pub(super) fn aside(&self) -> Self {
-        Self { trail: None, invalidation: None, is_aside: true, ..self.clone() }
+        Self { trail: None, sources: None, is_aside: true, ..self.clone() }
+    }
+
+    /// For a request that is a part of `other`'s reply after all.
+    pub(super) fn feeding(self, other: &Self) -> Self {
+        Self { sources: other.sources.clone(), ..self }
+    }
+
+    /// Notes that the reply is made from the keys with these hashes.
+    pub(super) fn note_sources(&self, hashes: impl IntoIterator<Item = u64>) {
+        if let Some(sources) = &self.sources {
+            hashes.into_iter().for_each(|hash| sources.add(hash));
+        }
     }
 
     pub(super) fn note_taken(&self, server: &Arc<Health>, key: &Key) {
         let mut trail = &self.trail;
         while let Some(level) = trail {
-            let holder = Holder { server: Arc::downgrade(server), key: Arc::from(&key[..]) };
-            level.taken.borrow_mut().push(holder);
+            let location = Location { server: Arc::downgrade(server), key: Arc::from(&key[..]) };
+            level.taken.borrow_mut().push(location);
             trail = &level.outer;
         }
     }
 
-    /// Whether any server took this traced context's write, or may have.
-    pub(super) fn was_taken(&self) -> bool {
-        self.trail.as_ref().is_some_and(|trail| !trail.taken.borrow().is_empty())
-    }
-
-    /// Removes the key from the route, except where this traced context's write put it.
-    /// A server that cannot be reached owes the delete, so this cannot fail.
-    pub(super) async fn invalidate(&self, route: &Node, key: &Key) -> Reply {
-        self.send_invalidation(route, key, false).await
-    }
-
-    /// Makes the route's servers owe the key, without waiting on any of them. With `stand_ins`,
-    /// those that took the write give up their copies when the route's servers are back.
-    pub(super) async fn pass_over(&self, route: &Node, key: &Key, stand_ins: bool) {
-        let context = if stand_ins { self } else { &self.tracing() };
-        context.send_invalidation(route, key, true).await;
-    }
-
-    async fn send_invalidation(&self, route: &Node, key: &Key, passed_over: bool) -> Reply {
-        let written = self.trail.as_ref().map(|trail| trail.taken.borrow().clone());
-        let invalidation = Invalidation { written: written.unwrap_or_default(), passed_over };
-        let context = Self { invalidation: Some(Rc::new(invalidation)), ..self.aside() };
-        route.call(&Request::new(Command::Delete, key.clone()), &context).await
+    /// Where this traced context's write was taken, or may have been.
+    pub(super) fn written(&self) -> Vec<Location> {
+        self.trail.as_ref().map(|trail| trail.taken.borrow().clone()).unwrap_or_default()
     }
 }

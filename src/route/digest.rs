@@ -7,7 +7,9 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest as _, Sha256};
 
-use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk, unlabelled};
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, unlabelled,
+};
 use crate::logging::printable;
 use crate::protocol::{Key, Request};
 
@@ -45,6 +47,15 @@ impl Route for Digest {
         Box::pin(async {
             self.0.call(&request.with_key(shorten(request.key.clone())), context).await
         })
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async { self.0.invalidate(&shorten(key.clone()), how, context).await })
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

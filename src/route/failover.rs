@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 
-use super::{Answer, Context, Node, Plan, Route, Walk, broadcast, unlabelled};
+use super::{Answer, Context, Node, Plan, Route, Walk, unlabelled};
 use crate::meter::Event;
 use crate::protocol::{Command, Reply, Request};
 
@@ -34,7 +34,7 @@ impl Failover {
         let context = &context.tracing();
         let (index, mut reply) = first_answer(&self.children, request, context).await;
         // A write that failed may still have left its value at a stand-in.
-        let left_behind = index > 0 && reply.is_failed() && context.was_taken();
+        let left_behind = index > 0 && reply.is_failed() && !context.written().is_empty();
         if !request.outdates(&reply) && !left_behind {
             return reply;
         }
@@ -62,7 +62,7 @@ pub(super) async fn first_answer(
     let mut last = (0, Reply::miss());
     for (index, route) in routes.into_iter().enumerate() {
         if index > 0 {
-            Event::Failover.count();
+            context.count(Event::Failover);
         }
         let sent = last.1.sent;
         last = (index, route.call(request, context).await);
@@ -90,10 +90,12 @@ impl Route for Failover {
         self.children[0].plan(request, walk).first_of(this, self.on_miss, walk)
     }
 
+    fn accepts(&self, reply: &Reply) -> bool {
+        !reply.is_miss()
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
-        if context.invalidation.is_some() {
-            return Box::pin(broadcast(self.branches(), request, context));
-        } else if !request.is_read() {
+        if !request.is_read() {
             return Box::pin(self.write(request, context));
         }
         Box::pin(async move {

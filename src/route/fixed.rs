@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::{Answer, Context, Node, Route};
-use crate::protocol::{Command, Reply, Request, Status};
+use super::{Answer, Context, Invalidation, Node, Route};
+use crate::protocol::{Command, Key, Reply, Request, Status};
 
 /// Acts like a cache that keeps nothing.
 pub struct Miss;
@@ -43,6 +43,10 @@ impl Route for Reject {
     }
 
     fn call<'a>(&'a self, _: &'a Request, _: &'a Context) -> Answer<'a> {
+        Box::pin(async { Reply::refused(&self.0, false) })
+    }
+
+    fn invalidate<'a>(&'a self, _: &'a Key, _: &'a Invalidation, _: &'a Context) -> Answer<'a> {
         Box::pin(async { Reply::refused(&self.0, false) })
     }
 }

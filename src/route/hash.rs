@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
-use super::{Answer, Context, Explanation, Node, Plan, Route, Walk, broadcast, unlabelled};
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk, fan_out, unlabelled,
+};
 use crate::pool::placement::{Placement, Scheme};
-use crate::protocol::Request;
+use crate::protocol::{Command, Key, Request};
 
 pub struct Hash {
     pub children: Vec<Rc<Node>>,
@@ -14,8 +16,8 @@ pub struct Hash {
 
 impl Hash {
     #[inline]
-    fn pick(&self, request: &Request) -> &Rc<Node> {
-        &self.children[self.placement.first(&request.key, request.key.hash())]
+    fn pick(&self, key: &Key) -> &Rc<Node> {
+        &self.children[self.placement.first(key, key.hash())]
     }
 
     /// A namespace's keys are spread over the children, so each must hear of its drop.
@@ -37,18 +39,30 @@ impl Route for Hash {
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         match self.is_for_all(request) {
             true => Plan::call(this),
-            false => self.pick(request).plan(request, walk),
+            false => self.pick(&request.key).plan(request, walk),
         }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         match self.is_for_all(request) {
-            true => Box::pin(broadcast(self.branches(), request, context)),
-            false => Box::pin(self.pick(request).call(request, context)),
+            true => Box::pin(fan_out(&self.children, |child| child.call(request, context))),
+            false => Box::pin(self.pick(&request.key).call(request, context)),
+        }
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        match self.is_for_all(&Request::new(Command::Delete, key.clone())) {
+            true => Box::pin(fan_out(&self.children, |child| child.invalidate(key, how, context))),
+            false => Box::pin(self.pick(key).invalidate(key, how, context)),
         }
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
-        self.pick(request).explain(request, explanation);
+        self.pick(&request.key).explain(request, explanation);
     }
 }

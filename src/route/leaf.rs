@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk};
+use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk};
 use crate::clock::Time;
 use crate::meter::{Meter, Outcome};
-use crate::pool::{Holder, Mailbox, Server};
-use crate::protocol::{BAD_FORMAT, Cause, Reply, Request};
+use crate::pool::{Location, Mailbox, Server};
+use crate::protocol::{BAD_FORMAT, Cause, Command, Key, Reply, Request};
 
 pub struct Leaf {
     pub server: Rc<Server>,
@@ -49,13 +49,13 @@ impl Leaf {
         &self,
         request: &Request,
         mailbox: &Rc<Mailbox>,
-        ticket: u32,
+        number: u32,
         now: Time,
     ) -> Option<Reply> {
         if !self.is_marked(request) {
-            return self.server.send(request, mailbox, ticket, now);
+            return self.server.send(request, mailbox, number, now);
         }
-        self.server.send(&self.unmarked(request), mailbox, ticket, now)
+        self.server.send(&self.unmarked(request), mailbox, number, now)
     }
 
     #[inline]
@@ -73,53 +73,84 @@ impl Leaf {
         }
     }
 
-    async fn ask(&self, request: &Request) -> Reply {
-        let started = Time::now();
+    async fn ask(&self, request: &Request, context: &Context) -> Reply {
+        let started = context.now();
         let unmarked = self.is_marked(request).then(|| self.unmarked(request));
         let mut reply = self.server.call(unmarked.as_ref().unwrap_or(request)).await;
-        self.received(request, &mut reply, Time::now().micros_since(started));
+        self.received(request, &mut reply, context.now().micros_since(started));
         reply
     }
 
+    /// The server's reply, after any second try that is safe.
+    async fn obtain(&self, request: &Request, context: &Context) -> Reply {
+        let mut reply = match context.replayed(self, request) {
+            Some(reply) => reply,
+            None => self.ask(request, context).await,
+        };
+        // The server may just have closed an idle connection, or been restarted.
+        if reply.failed_by(Cause::Closed) && (request.is_repeatable() || !reply.sent) {
+            reply = self.ask(request, context).await;
+        }
+        if reply.failed_by(Cause::Unsupported)
+            && let Some(classic) = request.in_classic_form()
+        {
+            return Reply { lacks_ttl: true, ..Box::pin(self.obtain(&classic, context)).await };
+        }
+        reply
+    }
+
+    /// A stale item gives the one right to recompute it to the first `mg`, even to one that the
+    /// proxy sent for its own ends. Marking the item stale again frees that right for a client.
+    async fn give_back(&self, request: &Request, reply: Reply, context: &Context) -> Reply {
+        let item = self.obtain(&Request::meta_get(request.key.clone(), b"cu"), context).await;
+        if item.stale {
+            let mark =
+                Request { cas: item.cas, ..Request::new(Command::Delete, request.key.clone()) };
+            self.obtain(&mark.asking(b"IC"), context).await;
+        }
+        match request.in_classic_form().filter(|it| it.wants_token && it.command.retrieves()) {
+            // The mark has changed the item's token.
+            Some(again) => {
+                Reply { stale: true, ttl: reply.ttl, ..self.obtain(&again, context).await }
+            }
+            None => Reply { won: false, ..reply },
+        }
+    }
+
     async fn serve(&self, request: &Request, context: &Context) -> Reply {
-        let health = &self.server.health;
         if !request.key.fits() {
             return Reply::error(BAD_FORMAT);
         }
-        if let Some(invalidation) = &context.invalidation {
-            let is_here = |it: &Holder| {
-                std::ptr::eq(it.server.as_ptr(), Arc::as_ptr(health)) && *it.key == *request.key
-            };
-            if invalidation.written.iter().any(is_here) {
-                if invalidation.passed_over {
-                    // This server owes nothing, so its next write would leave the others stale.
-                    Holder::release(invalidation.written.iter().filter(|it| !is_here(it)).cloned());
-                }
-                return Reply::miss();
-            } else if invalidation.passed_over {
-                health.missed(&request.key, &invalidation.written);
-                return Reply::miss();
-            }
-        }
-        let mut reply = match context.replayed(self, request) {
-            Some(reply) => reply,
-            None => self.ask(request).await,
-        };
-        // The server may just have closed an idle connection, or been restarted.
-        if reply.is_failed()
-            && reply.cause == Cause::Closed
-            && (request.is_repeatable() || !reply.sent)
-        {
-            reply = self.ask(request).await;
-        }
+        let mut reply = self.obtain(request, context).await;
         if reply.is_failed() {
             self.failed(request);
+        } else if reply.won && !request.can_win() {
+            reply = Box::pin(self.give_back(request, reply, context)).await;
         }
         let in_doubt = reply.sent && !request.is_repeatable();
         if !request.is_read() && (!reply.is_failed() || in_doubt) {
-            context.note_taken(health, &request.key);
+            context.note_taken(&self.server.health, &request.key);
         }
         reply
+    }
+
+    async fn remove(&self, key: &Key, how: &Invalidation, context: &Context) -> Reply {
+        let health = &self.server.health;
+        let is_here = |it: &Location| {
+            std::ptr::eq(it.server.as_ptr(), Arc::as_ptr(health)) && *it.key == **key
+        };
+        match (how.written.iter().any(is_here), how.passed_over) {
+            (false, true) if key.fits() => health.missed(key, &how.written),
+            (false, _) => {
+                return self.serve(&Request::new(Command::Delete, key.clone()), context).await;
+            }
+            // This server owes nothing, so its next write would leave the others stale.
+            (true, true) => {
+                Location::release(how.written.iter().filter(|it| !is_here(it)).cloned())
+            }
+            (true, false) => {}
+        }
+        Reply::miss()
     }
 }
 
@@ -135,13 +166,22 @@ impl Route for Rc<Leaf> {
     #[inline]
     fn plan(&self, this: &Rc<Node>, request: &Request, _: &mut Walk<'_>) -> Plan {
         match self.server.health.is_clear() && request.key.fits() {
-            true => Plan::Send { leaf: self.clone(), fallback: this.clone(), on_miss: false },
+            true => Plan::Send { leaf: self.clone(), fallback: this.clone() },
             false => Plan::call(this),
         }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(self.serve(request, context))
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(self.remove(key, how, context))
     }
 
     fn explain(&self, _: &Request, explanation: &mut Explanation) {

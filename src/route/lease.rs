@@ -8,16 +8,15 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::LazyLock;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::SetOnce;
 
 use super::digest::shorten;
 use super::flight::{Flights, Role};
 use super::{Answer, Context, Node, Plan, Route, Traits, Walk, unlabelled};
 use crate::buffer::Bytes;
-use crate::clock::{Time, ceil_seconds, unix_seconds, unix_time};
+use crate::clock::{Clock, ceil_seconds};
 use crate::meter::Event;
 use crate::protocol::{Command, Key, Reply, Request, Status, exptime, unsigned};
 
@@ -31,21 +30,23 @@ const MOST_LOOKS_PER_SECOND: u32 = 5000;
 /// Per worker. A read past it gets its miss at once.
 const MOST_WAITERS: usize = 10_000;
 
-static PROCESS: LazyLock<u64> = LazyLock::new(|| fastrand::u64(..));
-static LOOKS: Flights<Look> = Flights::new();
+/// Set when its task has seen a change.
+type Watcher = Rc<SetOnce<()>>;
 
-thread_local! {
-    static WAITERS: Cell<usize> = const { Cell::new(0) };
-    /// Each closes when its watcher has seen a change.
-    static WATCHERS: RefCell<BTreeMap<Vec<u8>, watch::Receiver<()>>> = RefCell::default();
+/// One worker's reads that wait for another client's value.
+#[derive(Default)]
+pub(super) struct Waiting {
+    reads: Cell<usize>,
+    looks: Flights<Look>,
+    watchers: RefCell<BTreeMap<Vec<u8>, Watcher>>,
 }
 
 #[derive(Clone, PartialEq)]
 enum Look {
     /// A fresh value is there.
     Ready,
-    /// Empty if the holder is not known.
-    HeldBy(Vec<u8>),
+    /// Empty if the owner is not known.
+    OwnedBy(Vec<u8>),
     /// This very look took the lock.
     Won,
     /// The lock cannot be had, and waiting would not help.
@@ -53,20 +54,20 @@ enum Look {
 }
 
 /// A place among the worker's waiting reads.
-struct Waiter;
+struct Waiter<'a>(&'a Cell<usize>);
 
-impl Waiter {
-    fn admit() -> Option<Self> {
-        (WAITERS.get() < MOST_WAITERS).then(|| {
-            WAITERS.set(WAITERS.get() + 1);
-            Self
+impl Waiting {
+    fn admit(&self) -> Option<Waiter<'_>> {
+        (self.reads.get() < MOST_WAITERS).then(|| {
+            self.reads.update(|reads| reads + 1);
+            Waiter(&self.reads)
         })
     }
 }
 
-impl Drop for Waiter {
+impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        WAITERS.set(WAITERS.get() - 1);
+        self.0.update(|reads| reads - 1);
     }
 }
 
@@ -82,12 +83,13 @@ fn lock_key(key: &Key) -> Key {
     shorten(Key::concat(&[LOCK_PREFIX, key]))
 }
 
-fn owner(context: &Context) -> Vec<u8> {
-    format!("{:016x}{:016x}", *PROCESS, context.journey.origin.client).into()
+/// What this client is called in the locks that it owns.
+fn own_name(context: &Context) -> Vec<u8> {
+    format!("{:016x}{:016x}", context.proxy().id, context.journey.origin.client).into()
 }
 
-fn store_lock(command: Command, lock: Key, owner: &[u8], span: Duration) -> Request {
-    let deadline = format!("{} ", (unix_time() + span).as_millis());
+fn store_lock(command: Command, lock: Key, owner: &[u8], span: Duration, clock: &Clock) -> Request {
+    let deadline = format!("{} ", (clock.unix_time() + span).as_millis());
     let value = Bytes::concat(&[deadline.as_bytes(), owner]);
     // The expiry, in a server's whole seconds, only tidies up; the deadline decides.
     let expiry = ceil_seconds(span).saturating_add(1).min(exptime::MOST_RELATIVE);
@@ -95,10 +97,12 @@ fn store_lock(command: Command, lock: Key, owner: &[u8], span: Duration) -> Requ
 }
 
 /// The owner of a lock whose deadline is still to come.
-fn holder(lock: &Reply) -> Option<&[u8]> {
+fn owner_of<'a>(lock: &'a Reply, context: &Context) -> Option<&'a [u8]> {
     let mut fields = lock.data().splitn(2, |&byte| byte == b' ');
     let deadline = unsigned::<u128>(fields.next()?)?;
-    fields.next().filter(|_| lock.is_ok() && deadline > unix_time().as_millis())
+    fields
+        .next()
+        .filter(|_| lock.is_ok() && deadline > context.host().clock.unix_time().as_millis())
 }
 
 /// Whether a miss would make its sender recompute. One that wants no value only checks.
@@ -111,20 +115,23 @@ impl Lease {
         self.refresh.zip(ttl).is_some_and(|(refresh, ttl)| ttl <= ceil_seconds(refresh) as u32)
     }
 
+    fn needs_refresh(&self, reply: &Reply) -> bool {
+        reply.is_ok() && !reply.is_leased() && self.is_due(reply.ttl)
+    }
+
     async fn read(&self, request: &Request, context: &Context) -> Reply {
         let with_ttl = self.refresh.map(|_| request.clone().asking(b"t"));
         let request = with_ttl.as_ref().unwrap_or(request);
         let reply = self.child.call(request, context).await;
         if reply.is_miss() {
             context.journey.contends.set(true);
-            let Some(_waiter) = Waiter::admit() else {
-                Event::LeaseExpired.count();
+            let Some(_waiter) = context.journey.worker.leases.admit() else {
+                context.count(Event::LeaseExpired);
                 return reply;
             };
             return self.wait(request, context).await;
         }
-        let due = reply.is_ok() && !reply.is_leased() && self.is_due(reply.ttl);
-        if due && self.look(&request.key, context, true).await == Look::Won {
+        if self.needs_refresh(&reply) && self.look(&request.key, context, true).await == Look::Won {
             context.journey.contends.set(true);
             return Reply::miss();
         }
@@ -135,24 +142,25 @@ impl Lease {
         let (deadline, mut waited) = (context.journey.started + self.wait, false);
         loop {
             // A minute of looks is more than one journey may call.
-            let context = &context.detached();
-            let holder = match self.look(&request.key, context, false).await {
+            let context = &context.detached().feeding(context);
+            let owner = match self.look(&request.key, context, false).await {
                 Look::Ready => match self.child.call(request, context).await {
                     reply if reply.is_miss() => Vec::new(),
                     reply => return reply,
                 },
-                Look::HeldBy(holder) if holder != owner(context) => holder,
+                Look::OwnedBy(owner) if owner != own_name(context) => owner,
                 _ => return Reply::miss(),
             };
             if !std::mem::replace(&mut waited, true) {
-                Event::LeaseWaited.count();
+                context.count(Event::LeaseWaited);
             }
-            if Time::now() >= deadline {
-                Event::LeaseExpired.count();
+            if context.now() >= deadline {
+                context.count(Event::LeaseExpired);
                 return Reply::miss();
             }
-            let mut watcher = self.watcher(&request.key, holder, context);
-            let _ = tokio::time::timeout_at(deadline.instant(), watcher.changed()).await;
+            let watcher = self.watcher(&request.key, owner, context);
+            let deadline = context.host().clock.instant(deadline);
+            let _ = tokio::time::timeout_at(deadline, watcher.wait()).await;
         }
     }
 
@@ -162,26 +170,28 @@ impl Lease {
         [&route[..], context.journey.origin.listener.as_bytes(), b"\0", key].concat()
     }
 
-    /// Closes once `seen` no longer holds the key's lock, or the value is there.
-    fn watcher(&self, key: &Key, seen: Vec<u8>, context: &Context) -> watch::Receiver<()> {
+    /// Is set once `seen` no longer holds the key's lock, or the value is there.
+    fn watcher(&self, key: &Key, seen: Vec<u8>, context: &Context) -> Watcher {
         let name = self.name(key, context);
-        if let Some(watcher) = WATCHERS.with_borrow(|watchers| watchers.get(&name).cloned()) {
-            return watcher;
+        let mut watchers = context.journey.worker.leases.watchers.borrow_mut();
+        if let Some(watcher) = watchers.get(&name) {
+            return watcher.clone();
         }
-        let (waiters, watcher) = watch::channel(());
-        WATCHERS.with_borrow_mut(|watchers| watchers.insert(name.clone(), watcher.clone()));
+        let watcher = watchers.entry(name.clone()).or_default().clone();
         let (lease, key, context) = (self.clone(), key.clone(), context.clone());
         tokio::task::spawn_local(async move {
+            let watchers = &context.journey.worker.leases.watchers;
+            let has_waiters =
+                || watchers.borrow().get(&name).is_some_and(|it| Rc::strong_count(it) > 1);
             loop {
-                let watchers = WATCHERS.with_borrow(BTreeMap::len) as u32;
-                let fair = Duration::from_secs(1) / MOST_LOOKS_PER_SECOND * watchers;
+                let each = Duration::from_secs(1) / MOST_LOOKS_PER_SECOND;
+                let fair = each * watchers.borrow().len() as u32;
                 tokio::time::sleep(fair.max(LOOK_EVERY)).await;
-                // The map holds one receiver.
-                if waiters.receiver_count() == 1 || lease.has_changed(&key, &seen, &context).await {
+                if !has_waiters() || lease.has_changed(&key, &seen, &context).await {
                     break;
                 }
             }
-            WATCHERS.with_borrow_mut(|watchers| watchers.remove(&name));
+            watchers.borrow_mut().remove(&name).map(|watcher| watcher.set(()))
         });
         watcher
     }
@@ -189,14 +199,15 @@ impl Lease {
     async fn has_changed(&self, key: &Key, seen: &[u8], context: &Context) -> bool {
         let context = &context.detached().aside();
         let lock = self.child.call(&Request::new(Command::Gets, lock_key(key)), context).await;
-        holder(&lock) != Some(seen) || self.child.call(&self.presence(key), context).await.is_ok()
+        owner_of(&lock, context) != Some(seen)
+            || self.child.call(&self.presence(key), context).await.is_ok()
     }
 
     async fn look(&self, key: &Key, context: &Context, refreshing: bool) -> Look {
         let name = self.name(key, context);
-        let lead = match LOOKS.join(&name).await {
+        let mut lead = match context.journey.worker.leases.looks.join(&name).await {
             Role::Leader(lead) => lead,
-            Role::Follower(look) => return look.unwrap_or(Look::HeldBy(Vec::new())),
+            Role::Follower(look) => return look.unwrap_or(Look::OwnedBy(Vec::new())),
         };
         let context = &context.aside();
         let lock = lock_key(key);
@@ -212,10 +223,10 @@ impl Lease {
             }
         }
         if look == Look::Won {
-            Event::LeaseGranted.count();
+            context.count(Event::LeaseGranted);
         }
         let won = look == Look::Won;
-        lead.share(|| Some(if won { Look::HeldBy(owner(context)) } else { look.clone() }));
+        lead.share(|| Some(if won { Look::OwnedBy(own_name(context)) } else { look.clone() }));
         look
     }
 
@@ -226,34 +237,39 @@ impl Lease {
         }
     }
 
-    /// Takes the lock if it is free or its holder's time is up.
+    /// Takes the lock if it is free or its owner's time is up.
     async fn lock(&self, key: &Key, context: &Context, refreshing: bool) -> Look {
-        let held = self.child.call(&Request::new(Command::Gets, key.clone()), context).await;
-        let command = match (held.status, holder(&held)) {
-            (_, Some(holder)) if refreshing || holder != NOBODY => {
-                return Look::HeldBy(holder.into());
+        let lock = self.child.call(&Request::new(Command::Gets, key.clone()), context).await;
+        let command = match (lock.status, owner_of(&lock, context)) {
+            (_, Some(owner)) if refreshing || owner != NOBODY => {
+                return Look::OwnedBy(owner.into());
             }
             (Status::Miss, _) => Command::Add,
             (Status::Ok, _) => Command::Cas,
             _ => return Look::Failed,
         };
-        let take = store_lock(command, key.clone(), &owner(context), self.hold);
-        match self.child.call(&Request { cas: held.cas, ..take }, context).await.status {
+        let take =
+            store_lock(command, key.clone(), &own_name(context), self.hold, &context.host().clock);
+        match self.child.call(&Request { cas: lock.cas, ..take }, context).await.status {
             Status::Ok => Look::Won,
             Status::Failed | Status::Error => Look::Failed,
-            _ => Look::HeldBy(Vec::new()),
+            _ => Look::OwnedBy(Vec::new()),
         }
     }
 
     async fn store(&self, request: &Request, context: &Context) -> Reply {
         let reply = self.child.call(request, context).await;
         if reply.is_ok() {
-            let lock = lock_key(&request.key);
-            let release = match exptime::remaining(request.ttl, unix_seconds) {
+            let (lock, clock) = (lock_key(&request.key), &context.host().clock);
+            let release = match exptime::remaining(request.ttl, || clock.unix_seconds()) {
                 // Due from the start, it would be a miss for every reader in turn.
-                Some(life @ 1..) if self.is_due(Some(life)) => {
-                    store_lock(Command::Set, lock, NOBODY, Duration::from_secs(life.into()) / 2)
-                }
+                Some(life @ 1..) if self.is_due(Some(life)) => store_lock(
+                    Command::Set,
+                    lock,
+                    NOBODY,
+                    Duration::from_secs(life.into()) / 2,
+                    clock,
+                ),
                 _ => Request::new(Command::Delete, lock),
             };
             self.child.call(&release, &context.aside()).await;
@@ -275,10 +291,18 @@ impl Route for Lease {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         match (contends(request), self.refresh) {
-            (true, None) => self.child.plan(request, walk).under(this, true),
-            (false, _) if !request.command.stores() => self.child.plan(request, walk),
-            _ => Plan::call(this),
+            (true, None) => self.child.plan(request, walk).checked_by(this, walk),
+            (true, Some(_)) => {
+                let with_ttl = request.clone().asking(b"t");
+                self.child.plan_changed(this, with_ttl, walk).checked_by(this, walk)
+            }
+            (false, _) if request.command.stores() => Plan::call(this),
+            (false, _) => self.child.plan(request, walk),
         }
+    }
+
+    fn accepts(&self, reply: &Reply) -> bool {
+        !reply.is_miss() && !self.needs_refresh(reply)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

@@ -1,4 +1,4 @@
-//! `route.limit`: a token bucket for the whole process. Each key of each command takes a token.
+//! `route.limit`: a token bucket for the whole proxy. Each key of each command takes a token.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Answer, Context, Node, Route, unlabelled};
+use super::{Answer, Context, Node, ProxyState, Route, unlabelled};
 use crate::clock::Time;
 use crate::meter::Event;
 use crate::protocol::{Reply, Request};
@@ -15,7 +15,7 @@ use crate::protocol::{Reply, Request};
 type Bucket = Mutex<(f64, Time)>;
 
 /// By the node's identity, which is the same on every worker and across reloads.
-static BUCKETS: Mutex<BTreeMap<String, Weak<Bucket>>> = Mutex::new(BTreeMap::new());
+pub(super) type Buckets = Mutex<BTreeMap<String, Weak<Bucket>>>;
 
 pub struct Limit {
     child: Rc<Node>,
@@ -26,18 +26,25 @@ pub struct Limit {
 
 impl Limit {
     /// `ordinal` tells it from the script's other limits.
-    pub fn new(child: Rc<Node>, per_second: f64, burst: f64, ordinal: usize) -> Self {
-        let mut buckets = BUCKETS.lock();
+    pub fn new(
+        proxy: &ProxyState,
+        child: Rc<Node>,
+        per_second: f64,
+        burst: f64,
+        ordinal: usize,
+    ) -> Self {
+        let mut buckets = proxy.buckets.lock();
         buckets.retain(|_, bucket| bucket.strong_count() > 0);
         let known = buckets.entry(format!("{ordinal} {per_second} {burst}")).or_default();
-        let bucket = known.upgrade().unwrap_or_else(|| Arc::new(Mutex::new((burst, Time::now()))));
+        let full = || Arc::new(Mutex::new((burst, proxy.host.clock.now())));
+        let bucket = known.upgrade().unwrap_or_else(full);
         *known = Arc::downgrade(&bucket);
         Self { child, per_second, burst, bucket }
     }
 
-    fn admits(&self) -> bool {
+    fn admits(&self, context: &Context) -> bool {
         let (tokens, counted) = &mut *self.bucket.lock();
-        let now = Time::now();
+        let now = context.now();
         let earned =
             now.micros_since(std::mem::replace(counted, now)) as f64 / 1e6 * self.per_second;
         *tokens = self.burst.min(*tokens + earned);
@@ -58,10 +65,10 @@ impl Route for Limit {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async {
-            if context.invalidation.is_some() || context.journey.is_repeat.get() || self.admits() {
+            if context.journey.is_repeat.get() || self.admits(context) {
                 return self.child.call(request, context).await;
             }
-            Event::Limited.count();
+            context.count(Event::Limited);
             Reply::refused("rate limit exceeded", false)
         })
     }

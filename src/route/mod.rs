@@ -4,6 +4,7 @@
 //! on the plain path ends at one healthy server. Anything more, and any failure of a plain
 //! request, takes [`Node::call`], where each route is an ordinary async function.
 
+mod changes;
 pub mod chunk;
 mod context;
 pub mod digest;
@@ -12,6 +13,7 @@ pub mod failover;
 pub mod fixed;
 mod flight;
 pub mod hash;
+mod invalidation;
 mod leaf;
 pub mod lease;
 pub mod limit;
@@ -24,22 +26,25 @@ pub mod prefix;
 pub mod replicate;
 pub mod rewrite;
 pub mod shadow;
+mod state;
 pub mod switch;
 pub mod ttl;
 pub mod warm;
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub use context::{Context, Journey, Origin};
+pub use context::{Context, Journey, Origin, Replay};
 pub use explain::{Explanation, Outline};
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, join_all};
+pub use invalidation::Invalidation;
 pub use leaf::Leaf;
-pub use overlap::flushing;
-pub use plan::{Plan, Walk};
+pub use plan::{Called, Plan, Terms, Walk};
+pub use state::{ProxyState, WorkerState};
 
 use crate::meter::Counter;
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Key, Reply, Request};
 
 /// The most routes that one request may pass through, which ends a loop of functions.
 pub const MAX_DEPTH: usize = 64;
@@ -58,7 +63,25 @@ pub trait Route {
         Plan::call(this)
     }
 
+    /// Whether a reply on the plain path needs nothing more from this route. Asked only of a
+    /// route that checks its plan.
+    fn accepts(&self, _reply: &Reply) -> bool {
+        true
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a>;
+
+    /// Invalidates the key wherever a read through this route could find it: by default, down
+    /// every branch.
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        let children = self.branches().into_iter().map(|(_, child)| child);
+        Box::pin(fan_out(children, |child| child.invalidate(key, how, context)))
+    }
 
     /// Records where the request would go, in the order that it would be tried.
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
@@ -84,6 +107,8 @@ pub struct Traits {
     pub forks: bool,
     /// It copies items between servers by itself, on a read.
     pub fills: bool,
+    /// It can answer a read while it is planned, from a copy in the proxy.
+    pub keeps_copies: bool,
     /// It has more than one server to try. This one is not inherited.
     pub retries: bool,
 }
@@ -97,6 +122,7 @@ impl Traits {
         self.scripted |= other.scripted;
         self.forks |= other.forks;
         self.fills |= other.fills;
+        self.keeps_copies |= other.keeps_copies;
     }
 }
 
@@ -117,13 +143,20 @@ impl Node {
     }
 
     pub async fn call(&self, request: &Request, context: &Context) -> Reply {
-        let Some(context) = context.descend() else {
-            return Reply::refused("the request went through too many routes", true);
-        };
+        let Some(context) = context.descend() else { return too_deep() };
         // The plan has counted the way down to a reply that is being replayed.
         self.requests.add(u64::from(!context.is_replaying()));
-        self.route.call(request, &context).await
+        context.note_sources([request.key.hash()]);
+        let reply = self.route.call(request, &context).await;
+        if !request.is_read() {
+            context.proxy().changes.note(&request.key);
+        }
+        reply
     }
+}
+
+fn too_deep() -> Reply {
+    Reply::refused("the request went through too many routes", true)
 }
 
 /// The branches of a route whose children have no labels.
@@ -131,17 +164,14 @@ fn unlabelled<'a>(children: impl IntoIterator<Item = &'a Rc<Node>>) -> Vec<(Stri
     children.into_iter().map(|child| (String::new(), child)).collect()
 }
 
-/// Sends the request down every branch and returns the reply that says most.
-async fn broadcast(
-    branches: Vec<(String, &Rc<Node>)>,
-    request: &Request,
-    context: &Context,
+/// Asks each distinct child at once, and returns the reply that says most.
+pub async fn fan_out<'a, F: Future<Output = Reply>>(
+    children: impl IntoIterator<Item = &'a Rc<Node>>,
+    ask: impl Fn(&'a Node) -> F,
 ) -> Reply {
-    let mut children: Vec<_> = branches.into_iter().map(|(_, child)| child).collect();
-    children.sort_by_key(|child| Rc::as_ptr(child));
-    children.dedup_by_key(|child| Rc::as_ptr(child));
-    let calls = children.iter().map(|child| child.call(request, context));
-    let replies = futures_util::future::join_all(calls).await;
+    let mut seen = HashSet::new();
+    let distinct = children.into_iter().filter(|child| seen.insert(Rc::as_ptr(child)));
+    let replies = join_all(distinct.map(|child| ask(child))).await;
     let most = replies.into_iter().max_by_key(|reply| (reply.is_failed(), reply.is_ok()));
     most.unwrap_or_else(Reply::miss)
 }

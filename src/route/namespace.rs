@@ -1,14 +1,13 @@
-//! `route.namespace`: a generation stored on the servers is folded into every key of a namespace.
+//! `route.namespace`: a stamp stored on the servers is folded into every key of a namespace.
 //!
-//! - `delete name:*` deletes the generation. The next write adds a new, random one, so a dropped
-//!   or evicted generation never returns.
-//! - Reads go by a generation up to `cache_for` old. Without one, the namespace is empty.
+//! - `delete name:*` deletes the stamp. The next write adds a new, random one, so a dropped
+//!   or evicted stamp never returns.
+//! - Reads go by a stamp up to `cache_for` old. Without one, the namespace is empty.
 //! - Writes ask the servers for it, and add one if there is none: a write or delete under any
-//!   other generation would leave the older value in place.
+//!   other stamp would leave the older value in place.
 //! - Keys without the separator, and other routes' records, pass unchanged.
 
 use std::rc::Rc;
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use base64::Engine;
@@ -16,45 +15,47 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use futures_util::future::join;
 
 use super::digest::shorten;
-use super::near::{Copies, Near};
-use super::{Answer, Context, Explanation, Node, Route, Traits, overlap, unlabelled};
+use super::near::Near;
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, ProxyState, Route, Traits, unlabelled,
+};
 use crate::buffer::Bytes;
 use crate::logging::printable;
 use crate::protocol::{BAD_FORMAT, Command, Key, MAX_KEY, Reply, Request, Status};
-use crate::store::{Settings, Store};
+use crate::store::Settings;
 
-/// Starts the key of every lock, piece and generation.
+/// Starts the key of every lock, piece and stamp.
 const RECORD_PREFIX: &[u8] = b"shuntly:";
-/// A stored format, with the generation itself and the way it is folded into a key.
-const GENERATION_PREFIX: &[u8] = b"shuntly:n1:";
-const GENERATION_LEN: usize = 12;
-
-/// The generations that this process has read lately.
-static KNOWN: LazyLock<Result<Arc<Store>, String>> =
-    LazyLock::new(|| Store::new(Settings { memory: 8 << 20, ..Settings::default() }).map(Arc::new));
+/// A stored format, with the stamp itself and the way it is folded into a key.
+const STAMP_PREFIX: &[u8] = b"shuntly:n1:";
+const STAMP_LEN: usize = 12;
+/// For the stamps that a proxy has read lately.
+const MEMORY: usize = 8 << 20;
 
 pub struct Namespace {
     child: Rc<Node>,
     separator: Vec<u8>,
-    /// One view of each generation for all workers, or two could disagree after an eviction.
-    generations: Near,
+    /// One view of each stamp for all workers, or two could disagree after an eviction.
+    stamps: Near,
 }
 
-fn generation_key(name: &[u8]) -> Key {
-    shorten(Key::concat(&[GENERATION_PREFIX, name]))
+fn stamp_key(name: &[u8]) -> Key {
+    shorten(Key::concat(&[STAMP_PREFIX, name]))
 }
 
 impl Namespace {
-    /// `identity` tells its servers from those of other namespace routes.
+    /// `identity` stands for the child, as for [`Near::new`].
     pub fn new(
+        proxy: &ProxyState,
         child: Rc<Node>,
         separator: Vec<u8>,
         cache_for: Duration,
         identity: u64,
     ) -> Result<Self, String> {
-        let copies = Copies { store: KNOWN.clone()?, identity };
-        let generations = Near { child: child.clone(), copies, ttl: cache_for, only_hot: false };
-        Ok(Self { child, separator, generations })
+        let settings = Settings { memory: MEMORY, ..Settings::default() };
+        let store = proxy.stamps.get_or_init(|| proxy.host.store(settings)).clone()?;
+        let stamps = Near::new(proxy, child.clone(), identity, store, cache_for, false);
+        Ok(Self { child, separator, stamps })
     }
 
     /// The namespace with its separator, and the rest of the key.
@@ -63,38 +64,39 @@ impl Namespace {
         (!key.starts_with(RECORD_PREFIX)).then(|| key.split_at(at + self.separator.len()))
     }
 
-    /// A hit whose value is the generation, a miss, or a failure.
+    /// A hit whose value is the stamp, a miss, or a failure.
     async fn known(&self, key: &Key, context: &Context) -> Reply {
         // Asking for a token sends the read to the authority of a replicated route.
         let read = Request { wants_token: true, ..Request::new(Command::Get, key.clone()) };
-        self.generations.recall(&read, context).await
+        self.stamps.recall(&read, context).await
     }
 
-    /// The generation on the servers, which later reads go by too. It is never a miss.
+    /// The stamp on the servers, which later reads go by too. It is never a miss.
     async fn current(&self, key: &Key, context: &Context) -> Reply {
         let read = Request::new(Command::Gets, key.clone());
         for _ in 0..4 {
             let (known, found) =
                 join(self.known(key, context), self.child.call(&read, context)).await;
             if known.value != found.value {
-                self.generations.forget(key, context).await;
+                context.proxy().changes.note(key);
             }
             if !found.is_miss() {
                 return found;
             }
-            let random: [u8; GENERATION_LEN / 4 * 3] = std::array::from_fn(|_| fastrand::u8(..));
+            let random: [u8; STAMP_LEN / 4 * 3] =
+                std::array::from_fn(|_| context.host().random().u8(..));
             let fresh = Bytes::copy(BASE64_URL_SAFE_NO_PAD.encode(random).as_bytes());
             let add = Request::store(Command::Add, key.clone(), fresh.clone(), 0, 0);
-            match self.generations.call(&add, context).await {
+            match self.child.call(&add, context).await {
                 added if added.is_ok() => return Reply::hit(fresh, 0),
                 added if added.status != Status::NotStored => return added,
                 _ => {}
             }
         }
-        Reply::refused("the namespace's generation could not be stored", false)
+        Reply::refused("the namespace's stamp could not be stored", false)
     }
 
-    async fn generation(&self, key: &Key, request: &Request, context: &Context) -> Reply {
+    async fn stamp(&self, key: &Key, request: &Request, context: &Context) -> Reply {
         if request.is_read() {
             let known = self.known(key, context).await;
             // A lease below can only be taken on a key that has a name.
@@ -105,36 +107,34 @@ impl Namespace {
         self.current(key, context).await
     }
 
-    async fn drop_all(&self, key: Key, context: &Context) -> Reply {
-        let reply = self.generations.call(&Request::new(Command::Delete, key), context).await;
-        overlap::note_drop();
-        reply
-    }
-
-    async fn serve(&self, request: &Request, context: &Context) -> Reply {
-        let Some((name, rest)) = self.split(&request.key) else {
-            return self.child.call(request, context).await;
-        };
+    /// `send` takes the request, under the child's name for its key, to the child.
+    async fn serve(
+        &self,
+        request: &Request,
+        context: &Context,
+        send: impl AsyncFn(&Request) -> Reply,
+    ) -> Reply {
+        let Some((name, rest)) = self.split(&request.key) else { return send(request).await };
         if request.key.len() > MAX_KEY && !self.child.traits.takes_long_keys {
             return Reply::error(BAD_FORMAT);
         }
-        let key = generation_key(name);
+        let drop = Request::new(Command::Delete, stamp_key(name));
         if request.command == Command::Delete && rest == b"*" {
-            return self.drop_all(key, context).await;
+            return send(&drop).await;
         }
-        let generation = self.generation(&key, request, &context.aside()).await;
-        match generation.status {
+        let stamp = self.stamp(&drop.key, request, &context.aside().feeding(context)).await;
+        match stamp.status {
             Status::Ok => {
-                let folded = Key::concat(&[name, generation.data(), &self.separator, rest]);
-                self.child.call(&request.with_key(shorten(folded)), context).await
+                let folded = Key::concat(&[name, stamp.data(), &self.separator, rest]);
+                send(&request.with_key(shorten(folded))).await
             }
             Status::Miss => Reply::miss(),
             _ => {
                 // The item cannot be named, so only dropping the namespace is sure to remove it.
                 if request.supersedes() {
-                    self.drop_all(key, context).await;
+                    send(&drop).await;
                 }
-                Reply { sent: false, ..generation }
+                Reply { sent: false, ..stamp }
             }
         }
     }
@@ -142,7 +142,7 @@ impl Namespace {
 
 impl Route for Namespace {
     fn describe(&self) -> String {
-        let cache_for = humantime::format_duration(self.generations.ttl);
+        let cache_for = humantime::format_duration(self.stamps.ttl());
         format!("namespace separator=\"{}\" cache_for={cache_for}", printable(&self.separator))
     }
 
@@ -151,15 +151,27 @@ impl Route for Namespace {
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
-        Box::pin(self.serve(request, context))
+        Box::pin(self.serve(request, context, async |it| self.child.call(it, context).await))
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async {
+            let send = async |it: &Request| self.child.invalidate(&it.key, how, context).await;
+            self.serve(&Request::new(Command::Delete, key.clone()), context, send).await
+        })
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         let Some((name, _)) = self.split(&request.key) else {
             return self.child.explain(request, explanation);
         };
-        explanation.remark("(the generation's path; the item's depends on it)");
-        self.child.explain(&Request::new(Command::Gets, generation_key(name)), explanation);
+        explanation.remark("(the stamp's path; the item's depends on it)");
+        self.child.explain(&Request::new(Command::Gets, stamp_key(name)), explanation);
     }
 
     fn traits(&self, traits: &mut Traits) {

@@ -1,11 +1,10 @@
 //! Keeps a route's copy of a value from overtaking a client's write, across all workers.
 //!
-//! A copy takes a [`Ticket`] before it reads its source. Any write that overlaps the read spoils
-//! the ticket. A write that begins after the copy has committed waits for the copy to land. So a
+//! A copy takes a [`Permit`] before it reads its source. Any write that overlaps the read spoils
+//! the permit. A write that begins after the copy has committed waits for the copy to land. So a
 //! copy never overwrites a newer write and never undoes a delete or a flush.
 
 use std::collections::HashMap;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -19,67 +18,89 @@ const SHARDS: usize = 64;
 /// A copy ends within its servers' timeouts; this only guards against a script that stalls one.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Each kind of route watches its own writes, so that one's do not spoil the tickets of another.
+/// Each kind of route minds its own writes, so that one's do not spoil the permits of another.
 #[derive(Clone, Copy)]
 pub enum Scope {
     Replicas,
     Warm,
-    Near,
 }
 
-/// What a request already holds in each scope, so that nested routes do not wait on it.
+/// What a request has already begun in each scope, so that nested routes do not wait on it.
 #[derive(Clone, Copy, Default)]
-pub struct Held {
-    writing: [Option<u64>; 3],
-    copying: [Option<u64>; 3],
+pub struct Begun {
+    writing: [Option<u64>; 2],
+    copying: [Option<u64>; 2],
 }
 
 #[derive(Default)]
 struct Activity {
     writes: u32,
-    tickets: u32,
+    permits: u32,
     copies: u32,
     version: u64,
 }
 
+#[derive(Default)]
 struct Shard {
     keys: Mutex<HashMap<u64, Activity, foldhash::fast::RandomState>>,
     landed: Notify,
 }
 
-static ACTIVE: LazyLock<[Shard; SHARDS]> = LazyLock::new(|| {
-    std::array::from_fn(|_| Shard { keys: Mutex::default(), landed: Notify::new() })
-});
-static FLUSHES_BEGUN: AtomicU64 = AtomicU64::new(0);
-static FLUSHES_ENDED: AtomicU64 = AtomicU64::new(0);
-static DROPS: AtomicU64 = AtomicU64::new(0);
-
-fn shard(id: u64) -> &'static Shard {
-    &ACTIVE[(id >> 40) as usize % SHARDS]
+/// The writes and copies that are under way in one proxy.
+pub struct Overlaps {
+    shards: [Shard; SHARDS],
+    flushes_begun: AtomicU64,
+    flushes_ended: AtomicU64,
 }
 
-/// An entry exists only while something is under way on its key.
-fn update<T>(id: u64, change: impl FnOnce(&mut Activity) -> T) -> T {
-    let mut keys = shard(id).keys.lock();
-    let activity = keys.entry(id).or_default();
-    let result = change(activity);
-    if activity.writes + activity.tickets + activity.copies == 0 {
-        keys.remove(&id);
+impl Default for Overlaps {
+    fn default() -> Self {
+        let (flushes_begun, flushes_ended) = Default::default();
+        Self { shards: std::array::from_fn(|_| Shard::default()), flushes_begun, flushes_ended }
     }
-    result
 }
 
-async fn until_landed(shard: &Shard, done: impl Fn() -> bool) {
-    let wait = async {
-        loop {
-            let landed = shard.landed.notified();
-            if done() {
-                return;
-            }
-            landed.await;
+impl Overlaps {
+    fn shard(&self, id: u64) -> &Shard {
+        &self.shards[(id >> 40) as usize % SHARDS]
+    }
+
+    /// An entry exists only while something is under way on its key.
+    fn update<T>(&self, id: u64, change: impl FnOnce(&mut Activity) -> T) -> T {
+        let mut keys = self.shard(id).keys.lock();
+        let activity = keys.entry(id).or_default();
+        let result = change(activity);
+        if activity.writes + activity.permits + activity.copies == 0 {
+            keys.remove(&id);
         }
-    };
-    let _ = tokio::time::timeout(PATIENCE, wait).await;
+        result
+    }
+
+    /// Runs a `flush_all` as a write to every key.
+    pub async fn flushing<T>(&self, flush: impl Future<Output = T>) -> T {
+        self.flushes_begun.fetch_add(1, SeqCst);
+        for shard in &self.shards {
+            shard.until_landed(|| shard.keys.lock().values().all(|it| it.copies == 0)).await;
+        }
+        let result = flush.await;
+        self.flushes_ended.fetch_add(1, SeqCst);
+        result
+    }
+}
+
+impl Shard {
+    async fn until_landed(&self, done: impl Fn() -> bool) {
+        let wait = async {
+            loop {
+                let landed = self.landed.notified();
+                if done() {
+                    return;
+                }
+                landed.await;
+            }
+        };
+        let _ = tokio::time::timeout(PATIENCE, wait).await;
+    }
 }
 
 /// A write under way. Send it with `context`.
@@ -89,7 +110,8 @@ pub struct Write {
 }
 
 /// A read whose value may be copied.
-pub struct Ticket {
+pub struct Permit<'a> {
+    overlaps: &'a Overlaps,
     id: u64,
     scope: Scope,
     version: u64,
@@ -107,101 +129,71 @@ impl Scope {
         key.hash().wrapping_add(self as u64)
     }
 
-    pub async fn write(self, key: &Key, context: &Context) -> Write {
-        let (id, mut context) = (self.id(key), context.clone());
-        let Held { writing, copying } = &mut context.held;
+    pub async fn write(self, key: &Key, outer: &Context) -> Write {
+        let (id, overlaps, mut context) = (self.id(key), &outer.proxy().overlaps, outer.clone());
+        let Begun { writing, copying } = &mut context.begun;
         if [writing[self as usize], copying[self as usize]].contains(&Some(id)) {
             return Write { id: None, context };
         }
         writing[self as usize] = Some(id);
         // A fill only adds, so it need not wait; and the copy ahead may be waiting for it.
         let is_fill = copying[Self::Warm as usize].is_some();
-        let copies = update(id, |activity| {
+        let copies = overlaps.update(id, |activity| {
             activity.writes += 1;
             activity.version += 1;
             activity.copies
         });
         let write = Write { id: Some(id), context };
         if copies > 0 && !is_fill {
-            until_landed(shard(id), || update(id, |activity| activity.copies == 0)).await;
+            overlaps.shard(id).until_landed(|| overlaps.update(id, |it| it.copies == 0)).await;
         }
         write
     }
 
     /// `None` while another request is writing the key.
-    pub fn ticket(self, key: &Key, context: &Context) -> Option<Ticket> {
-        let id = self.id(key);
-        let own_writes = u32::from(context.held.writing[self as usize] == Some(id));
-        let flushes = FLUSHES_ENDED.load(SeqCst);
-        update(id, |activity| {
+    pub fn permit<'a>(self, key: &Key, context: &'a Context) -> Option<Permit<'a>> {
+        let (id, overlaps) = (self.id(key), &context.proxy().overlaps);
+        let own_writes = u32::from(context.begun.writing[self as usize] == Some(id));
+        let flushes = overlaps.flushes_ended.load(SeqCst);
+        overlaps.update(id, |activity| {
             (activity.writes == own_writes).then(|| {
-                activity.tickets += 1;
-                Ticket { id, scope: self, version: activity.version, flushes }
+                activity.permits += 1;
+                Permit { overlaps, id, scope: self, version: activity.version, flushes }
             })
         })
     }
 }
 
-impl Ticket {
-    /// Whether no write has begun since it was taken.
-    pub fn is_sound(&self) -> bool {
-        update(self.id, |activity| self.holds(activity))
-    }
-
-    fn holds(&self, activity: &Activity) -> bool {
-        activity.version == self.version && FLUSHES_BEGUN.load(SeqCst) == self.flushes
-    }
-
+impl Permit<'_> {
+    /// `None` if a write has begun since the permit was taken.
     pub fn commit(&self, context: &Context) -> Option<Commit> {
-        update(self.id, |activity| self.holds(activity).then(|| activity.copies += 1))?;
+        self.overlaps.update(self.id, |activity| {
+            let is_sound = activity.version == self.version
+                && self.overlaps.flushes_begun.load(SeqCst) == self.flushes;
+            is_sound.then(|| activity.copies += 1)
+        })?;
         let mut context = context.clone();
-        context.held.copying[self.scope as usize] = Some(self.id);
+        context.begun.copying[self.scope as usize] = Some(self.id);
         Some(Commit { id: self.id, context })
     }
 }
 
 impl Drop for Write {
     fn drop(&mut self) {
-        self.id.inspect(|&id| update(id, |activity| activity.writes -= 1));
+        self.id.inspect(|&id| self.context.proxy().overlaps.update(id, |it| it.writes -= 1));
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        update(self.id, |activity| activity.tickets -= 1);
+        self.overlaps.update(self.id, |activity| activity.permits -= 1);
     }
 }
 
 impl Drop for Commit {
     fn drop(&mut self) {
-        update(self.id, |activity| activity.copies -= 1);
-        shard(self.id).landed.notify_waiters();
+        let overlaps = &self.context.proxy().overlaps;
+        overlaps.update(self.id, |activity| activity.copies -= 1);
+        overlaps.shard(self.id).landed.notify_waiters();
     }
-}
-
-/// Counts the drop of a namespace, which changes keys that no write names.
-pub fn note_drop() {
-    DROPS.fetch_add(1, SeqCst);
-}
-
-/// How many namespaces this process has dropped.
-pub fn drops() -> u64 {
-    DROPS.load(SeqCst)
-}
-
-/// How many flushes have ended.
-pub fn flushes() -> u64 {
-    FLUSHES_ENDED.load(SeqCst)
-}
-
-/// Runs a `flush_all` as a write to every key.
-pub async fn flushing<T>(flush: impl Future<Output = T>) -> T {
-    FLUSHES_BEGUN.fetch_add(1, SeqCst);
-    for shard in ACTIVE.iter() {
-        until_landed(shard, || shard.keys.lock().values().all(|activity| activity.copies == 0))
-            .await;
-    }
-    let result = flush.await;
-    FLUSHES_ENDED.fetch_add(1, SeqCst);
-    result
 }

@@ -1,23 +1,66 @@
 //! The walk down the tree that sends nothing, and finds the plain path if there is one.
+//!
+//! A route can do two things to a request that stays on the plain path: change it, with
+//! [`Node::plan_changed`], and look at its reply, with [`Plan::checked_by`].
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Leaf, MAX_DEPTH, Node, Origin};
+use super::{Leaf, MAX_DEPTH, Node, Origin, WorkerState};
 use crate::clock::Time;
 use crate::meter::Meter;
 use crate::protocol::{Reply, Request};
 
+/// How many unused [`Terms`] a worker keeps.
+const MOST_SPARES: usize = 1024;
+
 pub enum Plan {
-    /// Send it to this server. If that does not settle it, call `fallback` with the reply.
+    /// Send it to this server, on the walk's terms. If that does not settle it, call `fallback`
+    /// with the client's own request and the reply.
     Send {
         leaf: Rc<Leaf>,
         fallback: Rc<Node>,
-        on_miss: bool,
     },
     /// The reply is in the walk.
     Answered,
     Call(Called),
+}
+
+/// What routes ask of a request on the plain path. Most plans have none.
+#[derive(Default)]
+pub struct Terms {
+    /// What the server gets in place of the client's request.
+    pub request: Option<Request>,
+    /// The routes that must accept the reply.
+    checks: Vec<Rc<Node>>,
+}
+
+impl Terms {
+    /// Whether a reply that is no failure can still lead to a call.
+    pub fn has_checks(&self) -> bool {
+        !self.checks.is_empty()
+    }
+
+    pub fn accept(&self, reply: &Reply) -> bool {
+        self.checks.iter().all(|node| node.route.accepts(reply))
+    }
+}
+
+/// Terms that have served, so that a warm worker allocates none.
+#[derive(Default)]
+#[allow(clippy::vec_box)]
+pub struct Spares(RefCell<Vec<Box<Terms>>>);
+
+impl Spares {
+    pub fn keep(&self, mut terms: Box<Terms>) {
+        terms.request = None;
+        terms.checks.clear();
+        let mut spares = self.0.borrow_mut();
+        if spares.len() < MOST_SPARES {
+            spares.push(terms);
+        }
+    }
 }
 
 /// A route that is to be called, with the routes above it. Those are counted only once the call
@@ -44,9 +87,11 @@ impl Called {
 
 /// What a plan is made for, and what it gathers on the way.
 pub struct Walk<'a> {
+    pub worker: &'a WorkerState,
     pub origin: &'a Rc<Origin>,
     pub now: Time,
     pub meter: Option<Rc<Arc<Meter>>>,
+    pub terms: Option<Box<Terms>>,
     /// A near copy, kept here so that `Plan` stays small and a hit allocates nothing.
     pub reply: Option<Reply>,
     depth: usize,
@@ -54,8 +99,13 @@ pub struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     #[inline]
-    pub fn new(origin: &'a Rc<Origin>, now: Time) -> Self {
-        Self { origin, now, meter: None, reply: None, depth: 0 }
+    pub fn new(worker: &'a WorkerState, origin: &'a Rc<Origin>, now: Time) -> Self {
+        Self { worker, origin, now, meter: None, terms: None, reply: None, depth: 0 }
+    }
+
+    fn terms(&mut self) -> &mut Terms {
+        let spares = &self.worker.spares;
+        self.terms.get_or_insert_with(|| spares.0.borrow_mut().pop().unwrap_or_default())
     }
 }
 
@@ -66,29 +116,35 @@ impl Plan {
 
     /// Makes `guard` the route that is called if the plain path is closed or fails.
     #[inline]
-    pub(super) fn under(self, guard: &Rc<Node>, also_on_miss: bool) -> Self {
+    pub(super) fn under(self, guard: &Rc<Node>) -> Self {
         match self {
-            Self::Send { leaf, on_miss, .. } => {
-                Self::Send { leaf, fallback: guard.clone(), on_miss: on_miss || also_on_miss }
-            }
+            Self::Send { leaf, .. } => Self::Send { leaf, fallback: guard.clone() },
             Self::Answered => Self::Answered,
             Self::Call(_) => Self::call(guard),
         }
     }
 
+    /// The same for a guard that is also called if it does not accept the reply.
+    pub(super) fn checked_by(self, guard: &Rc<Node>, walk: &mut Walk<'_>) -> Self {
+        match self {
+            Self::Send { .. } => walk.terms().checks.push(guard.clone()),
+            _ if walk.reply.take_if(|reply| !guard.route.accepts(reply)).is_some() => {
+                return Self::call(guard);
+            }
+            _ => {}
+        }
+        self.under(guard)
+    }
+
     /// The same for a guard with other children, which get their turn if a function has failed.
     #[inline]
-    pub(super) fn first_of(
-        self,
-        guard: &Rc<Node>,
-        also_on_miss: bool,
-        walk: &mut Walk<'_>,
-    ) -> Self {
+    pub(super) fn first_of(self, guard: &Rc<Node>, checks: bool, walk: &mut Walk<'_>) -> Self {
         match self {
             Self::Answered if walk.reply.take_if(|reply| reply.is_failed()).is_some() => {
                 Self::call(guard)
             }
-            plan => plan.under(guard, also_on_miss),
+            plan if checks => plan.checked_by(guard, walk),
+            plan => plan.under(guard),
         }
     }
 }
@@ -106,5 +162,21 @@ impl Node {
             _ => self.requests.add(1),
         }
         plan
+    }
+
+    /// Plans a request that `parent` has changed. Only the parent can make that change again, so
+    /// it is the one to call.
+    pub(super) fn plan_changed(
+        self: &Rc<Self>,
+        parent: &Rc<Node>,
+        request: Request,
+        walk: &mut Walk<'_>,
+    ) -> Plan {
+        let plan = self.plan(&request, walk);
+        if matches!(plan, Plan::Send { .. }) {
+            // A route further down has had the last word, if it changed the request again.
+            walk.terms().request.get_or_insert(request);
+        }
+        plan.under(parent)
     }
 }

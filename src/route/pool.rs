@@ -4,16 +4,19 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::replicate::Rules;
+use super::replicate::{self, Rules};
 use super::warm::Warm;
-use super::{Answer, Context, Explanation, Leaf, Node, Plan, Route, Traits, Walk, unlabelled};
-use crate::meter::{Counter, POOLS};
-use crate::pool::{Holder, Layout, Pool, Server, Servers};
+use super::{
+    Answer, Context, Explanation, Invalidation, Leaf, Node, Plan, Route, Traits, Walk, WorkerState,
+    unlabelled,
+};
+use crate::meter::Counter;
+use crate::pool::{Layout, Location, Pool, Server};
 use crate::protocol::{Key, Reply, Request};
 
 /// What the pools of one tree share while it is built.
-pub struct Site<'a> {
-    pub servers: &'a mut Servers,
+pub struct Site {
+    pub worker: Rc<WorkerState>,
     pub zone: Option<Rc<str>>,
     /// Set by any route that can serve one key from several servers.
     pub marks_tokens: Rc<Cell<bool>>,
@@ -37,7 +40,7 @@ struct Resized {
     current: Rc<Node>,
 }
 
-pub fn build(pool: &Pool, site: &mut Site<'_>, requests: Arc<Counter>) -> Rc<Node> {
+pub fn build(pool: &Pool, site: &mut Site, requests: Arc<Counter>) -> Rc<Node> {
     let mut placed = |layout, requests| Node::new(Placed::new(pool, layout, site), requests);
     let mut formers = pool.formers.iter().rev();
     let Some(oldest) = formers.next() else { return placed(&pool.layout, requests) };
@@ -55,15 +58,15 @@ pub fn build(pool: &Pool, site: &mut Site<'_>, requests: Arc<Counter>) -> Rc<Nod
 }
 
 impl Placed {
-    fn new(pool: &Pool, layout: &Arc<Layout>, site: &mut Site<'_>) -> Self {
+    fn new(pool: &Pool, layout: &Arc<Layout>, site: &mut Site) -> Self {
         let name: Rc<str> = pool.name.as_str().into();
         if pool.replicas > 1 || !pool.warm_for.is_zero() {
             site.marks_tokens.set(true);
         }
-        let meter = POOLS.get(&name);
+        let meter = site.worker.host().meters.pools.get(&name);
         let leaves = Vec::from_iter(layout.members.iter().map(|member| {
             Rc::new(Leaf {
-                server: site.servers.get(member),
+                server: site.worker.servers.borrow_mut().get(member),
                 pool: name.clone(),
                 zone: member.zone.as_deref().map(Rc::from),
                 meter: meter.clone(),
@@ -89,16 +92,27 @@ impl Placed {
 
     async fn serve(&self, request: &Request, context: &Context) -> Reply {
         match (self.copies(&request.key).as_slice(), &self.replication) {
-            ([], _) => {
-                // No log can say when a stand-in's copy becomes stale, so it goes now.
-                let invalidation = context.invalidation.iter().filter(|it| it.passed_over);
-                Holder::release(invalidation.flat_map(|it| it.written.clone()));
-                Reply::refused("the pool has no servers yet", false)
-            }
+            ([], _) => no_servers(),
             (copies, Some(rules)) => rules.call(copies, request, context).await,
             ([only, ..], None) => only.call(request, context).await,
         }
     }
+
+    async fn remove(&self, key: &Key, how: &Invalidation, context: &Context) -> Reply {
+        match (self.copies(key).as_slice(), &self.replication) {
+            ([], _) => {
+                // No log can say when a stand-in's copy becomes stale, so it goes now.
+                Location::release(how.written.iter().filter(|_| how.passed_over).cloned());
+                no_servers()
+            }
+            (copies, Some(_)) => replicate::invalidate(copies, key, how, context).await,
+            ([only, ..], None) => only.invalidate(key, how, context).await,
+        }
+    }
+}
+
+fn no_servers() -> Reply {
+    Reply::refused("the pool has no servers yet", false)
 }
 
 fn ranked(layout: &Layout, key: &Key) -> Vec<usize> {
@@ -138,6 +152,19 @@ impl Route for Placed {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(self.serve(request, context))
+    }
+
+    fn accepts(&self, reply: &Reply) -> bool {
+        !reply.is_miss()
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(self.remove(key, how, context))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
@@ -185,6 +212,15 @@ impl Route for Resized {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(self.pick(&request.key).call(request, context))
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(self.pick(key).invalidate(key, how, context))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Answer, Context, Explanation, Node, Plan, Route, Walk};
+use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk};
 use crate::logging::printable;
-use crate::meter::{Meter, ROUTES};
-use crate::protocol::Request;
+use crate::meter::{Meter, Meters};
+use crate::protocol::{Key, Request};
 
 struct Branch {
     child: Rc<Node>,
@@ -22,12 +22,12 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    pub fn new(branches: Vec<(Vec<u8>, Rc<Node>)>, otherwise: Rc<Node>) -> Self {
+    pub fn new(meters: &Meters, branches: Vec<(Vec<u8>, Rc<Node>)>, otherwise: Rc<Node>) -> Self {
         let mut lengths: Vec<_> = branches.iter().map(|(prefix, _)| prefix.len()).collect();
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
         let branches = branches.into_iter().map(|(prefix, child)| {
-            let meter = Rc::new(ROUTES.get(&printable(&prefix)));
+            let meter = Rc::new(meters.routes.get(&printable(&prefix)));
             (prefix.into(), Branch { child, meter })
         });
         Self { branches: branches.collect(), lengths, otherwise }
@@ -64,10 +64,20 @@ impl Route for Prefix {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         let branch = self.find(&request.key).map(|(_, branch)| branch);
-        if let Some(branch) = branch.filter(|_| context.invalidation.is_none()) {
+        if let Some(branch) = branch {
             context.journey.meter.set(Some(branch.meter.clone()));
         }
         Box::pin(branch.map_or(&self.otherwise, |branch| &branch.child).call(request, context))
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        let child = self.find(key).map_or(&self.otherwise, |(_, branch)| &branch.child);
+        Box::pin(child.invalidate(key, how, context))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

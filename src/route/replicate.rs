@@ -14,9 +14,12 @@ use futures_util::future::join_all;
 use super::failover::first_answer;
 use super::overlap::Scope;
 use super::warm::{copy_of, fill, read_for_copy};
-use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk, broadcast, unlabelled};
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, fan_out,
+    unlabelled,
+};
 use crate::meter::Event;
-use crate::protocol::{Command, Effect, Reply, Request, Status};
+use crate::protocol::{Command, Effect, Key, Reply, Request, Status};
 
 pub struct Rules {
     pub min_writes: usize,
@@ -76,9 +79,6 @@ impl Rules {
         let write = Scope::Replicas.write(&request.key, context).await;
         let context = &write.context.tracing();
         let (reply, written) = match request.effect() {
-            _ if context.invalidation.is_some() => {
-                return broadcast(unlabelled(copies.iter().copied()), request, context).await;
-            }
             Effect::Conditional => decide(copies, request, context).await,
             _ => overwrite(copies, request, context).await,
         };
@@ -96,8 +96,8 @@ impl Rules {
         if self.repair && reply.is_miss() && request.is_lookup() {
             for source in &order[index + 1..] {
                 let repaired = fill(Scope::Replicas, order[index], source, request, context).await;
-                if repaired.is_ok() {
-                    return repaired;
+                if repaired.reply.is_ok() {
+                    return repaired.reply;
                 }
             }
         }
@@ -105,9 +105,24 @@ impl Rules {
     }
 }
 
-fn count(reply: &Reply) -> bool {
-    if reply.is_failed() { Event::ReplicaWriteFailed } else { Event::ReplicaWrite }.count();
-    !reply.is_failed()
+pub(super) async fn invalidate(
+    copies: &[&Rc<Node>],
+    key: &Key,
+    how: &Invalidation,
+    context: &Context,
+) -> Reply {
+    let write = Scope::Replicas.write(key, context).await;
+    fan_out(copies.iter().copied(), |copy| copy.invalidate(key, how, &write.context)).await
+}
+
+/// Whether a copy that gave this reply to a `set`, `touch` or `delete` now has its effect.
+fn took(reply: &Reply) -> bool {
+    matches!(reply.status, Status::Ok | Status::Miss)
+}
+
+fn count(reply: &Reply, context: &Context) -> bool {
+    context.count(if took(reply) { Event::ReplicaWrite } else { Event::ReplicaWriteFailed });
+    took(reply)
 }
 
 /// Sends to every copy. Returns a real reply, and how many copies took the write.
@@ -116,20 +131,18 @@ async fn overwrite(
     request: &Request,
     context: &Context,
 ) -> (Reply, Option<usize>) {
-    let mut replies = join_all(copies.iter().map(|copy| copy.call(request, context))).await;
-    let written = replies.iter().filter(|reply| count(reply)).count();
-    if written == 0 {
-        let sent = replies.iter().any(|reply| reply.sent);
-        return (Reply { sent, ..replies.swap_remove(0) }, None);
-    }
-    for (copy, reply) in copies.iter().zip(&replies) {
-        if reply.is_failed() || reply.status == Status::Error {
+    let replies = join_all(copies.iter().map(|copy| copy.call(request, context))).await;
+    let written = replies.iter().filter(|reply| count(reply, context)).count();
+    let sent = replies.iter().any(|reply| reply.sent);
+    if !replies.iter().all(Reply::is_failed) {
+        for (copy, _) in copies.iter().zip(&replies).filter(|(_, reply)| !took(reply)) {
             context.pass_over(copy, &request.key, false).await;
         }
     }
     // A token is good only at the authority; otherwise any copy that had the item speaks for all.
-    let rank = |reply: &Reply| (reply.is_failed(), !request.wants_token && !reply.is_ok());
-    (replies.into_iter().min_by_key(rank).unwrap_or_default(), Some(written))
+    let rank = |it: &Reply| (it.is_failed(), !took(it), !request.wants_token && !it.is_ok());
+    let reply = replies.into_iter().min_by_key(rank).unwrap_or_default();
+    (Reply { sent, ..reply }, (written > 0).then_some(written))
 }
 
 /// Lets the authority decide, then brings the others in line.
@@ -143,33 +156,42 @@ async fn decide(
         return (reply, None);
     }
     for copy in &copies[..authority] {
-        Event::ReplicaWriteFailed.count();
+        context.count(Event::ReplicaWriteFailed);
         context.pass_over(copy, &request.key, false).await;
     }
-    Event::ReplicaWrite.count();
+    context.count(Event::ReplicaWrite);
     let others = &copies[authority + 1..];
     let copyable =
         reply.is_ok() && !others.is_empty() && (request.command.stores() || request.counts());
-    let ticket = Scope::Replicas.ticket(&request.key, context).filter(|_| copyable);
+    let permit = Scope::Replicas.permit(&request.key, context).filter(|_| copyable);
     let mut item = None;
-    if let Some(ticket) = &ticket {
+    if let Some(permit) = &permit {
         let found = copies[authority].call(&read_for_copy(&request.key), context).await;
-        item = copy_of(Command::Set, &request.key, &found)
-            .and_then(|set| Some((set, ticket.commit(context)?)));
+        let set = copy_of(Command::Set, &request.key, &found, context);
+        item = (set.or_else(|| as_written(request, &found)))
+            .and_then(|set| Some((set, permit.commit(context)?)));
     }
     let align = async |copy: &&Rc<Node>| {
         let Some((set, commit)) = &item else {
-            return count(&context.invalidate(copy, &request.key).await);
+            return count(&context.invalidate(copy, &request.key).await, context);
         };
         let reply = copy.call(set, &commit.context).await;
         if !reply.is_ok() {
             context.pass_over(copy, &request.key, false).await;
         }
-        count(&reply)
+        count(&reply, context)
     };
     let aligned = join_all(others.iter().map(align)).await.into_iter().filter(|&took| took).count();
     let written = reply.is_ok().then_some(1 + aligned);
     (reply, written)
+}
+
+/// The `set` for an item whose server tells no TTL, if the request has stored that very item.
+fn as_written(request: &Request, found: &Reply) -> Option<Request> {
+    let Request { key, value, flags, ttl, .. } = request.clone();
+    let is_whole = matches!(request.command, Command::Add | Command::Replace | Command::Cas);
+    (is_whole && found.lacks_ttl && found.value.as_ref() == Some(&value))
+        .then(|| Request::store(Command::Set, key, value, flags, ttl))
 }
 
 pub struct Replicate {
@@ -191,8 +213,21 @@ impl Route for Replicate {
         self.rules.plan(this, self.copies.iter(), request, walk)
     }
 
+    fn accepts(&self, reply: &Reply) -> bool {
+        !reply.is_miss()
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async { self.rules.call(&Vec::from_iter(&self.copies), request, context).await })
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async { invalidate(&Vec::from_iter(&self.copies), key, how, context).await })
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

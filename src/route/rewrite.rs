@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Answer, Context, Explanation, Node, Route, unlabelled};
+use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk, unlabelled};
 use crate::logging::printable;
 use crate::protocol::{Key, Request};
 
@@ -13,9 +13,12 @@ pub struct Rewrite {
 }
 
 impl Rewrite {
+    fn key(&self, key: &Key) -> Key {
+        Key::concat(&[&self.prepend, key.strip_prefix(&self.strip[..]).unwrap_or(key)])
+    }
+
     fn rewritten(&self, request: &Request) -> Request {
-        let rest = request.key.strip_prefix(&self.strip[..]).unwrap_or(&request.key);
-        request.with_key(Key::concat(&[&self.prepend, rest]))
+        request.with_key(self.key(&request.key))
     }
 }
 
@@ -32,8 +35,21 @@ impl Route for Rewrite {
         unlabelled([&self.child])
     }
 
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        self.child.plan_changed(this, self.rewritten(request), walk)
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async { self.child.call(&self.rewritten(request), context).await })
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async { self.child.invalidate(&self.key(key), how, context).await })
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

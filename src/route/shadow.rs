@@ -4,10 +4,10 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use super::{Answer, Context, Explanation, Node, Plan, Route, Walk};
+use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk};
 use crate::buffer;
 use crate::meter::Event;
-use crate::protocol::Request;
+use crate::protocol::{Command, Key, Request};
 
 /// Per worker. Past either, a slow copy loses requests rather than costing memory.
 const MOST_REQUESTS: usize = 4096;
@@ -32,7 +32,7 @@ impl Shadow {
     fn mirror(&self, request: &Request, context: &Context) {
         let ((requests, bytes), len) = (self.in_flight.get(), request.value.len());
         if requests >= MOST_REQUESTS || bytes >= MOST_BYTES || !buffer::has_room(len) {
-            return Event::ShadowDropped.count();
+            return context.count(Event::ShadowDropped);
         }
         self.in_flight.set((requests + 1, bytes + len));
         let (copy, in_flight) = (self.copy.clone(), self.in_flight.clone());
@@ -62,6 +62,19 @@ impl Route for Shadow {
             self.mirror(request, context);
         }
         Box::pin(self.main.call(request, context))
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        let delete = Request::new(Command::Delete, key.clone());
+        if self.mirrors(&delete) {
+            self.mirror(&delete, context);
+        }
+        Box::pin(self.main.invalidate(key, how, context))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

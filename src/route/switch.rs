@@ -4,7 +4,7 @@
 
 use std::rc::Rc;
 
-use super::{Answer, Context, Explanation, Node, Origin, Plan, Route, Traits, Walk, broadcast};
+use super::{Answer, Context, Explanation, Node, Origin, Plan, Route, Traits, Walk};
 use crate::protocol::{Command, Request};
 
 enum By {
@@ -70,10 +70,7 @@ impl Route for Switch {
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
-        match context.invalidation {
-            Some(_) => Box::pin(broadcast(self.branches(), request, context)),
-            None => Box::pin(self.pick(request, &context.journey.origin).1.call(request, context)),
-        }
+        Box::pin(self.pick(request, &context.journey.origin).1.call(request, context))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Answer, Context, Node, Plan, Route, Walk, unlabelled};
-use crate::clock::unix_seconds;
+use crate::clock::Clock;
 use crate::protocol::{Request, Verb, exptime};
 
 pub struct Ttl {
@@ -12,7 +12,8 @@ pub struct Ttl {
 }
 
 impl Ttl {
-    fn cap(&self, ttl: i32) -> i32 {
+    fn cap(&self, ttl: i32, clock: &Clock) -> i32 {
+        let unix_seconds = || clock.unix_seconds();
         match exptime::remaining(ttl, unix_seconds) {
             Some(seconds) if seconds <= self.max_seconds => ttl,
             _ => exptime::from_remaining(Some(self.max_seconds), unix_seconds),
@@ -20,11 +21,12 @@ impl Ttl {
     }
 
     /// The request as it must be sent, if that differs.
-    fn capped(&self, request: &Request) -> Option<Request> {
+    fn capped(&self, request: &Request, clock: &Clock) -> Option<Request> {
         let meta = &request.meta;
         let sets_ttl = request.command.stores() || request.command.touches() || meta.has_any(b"Tx");
-        let ttl = if sets_ttl { self.cap(request.ttl) } else { request.ttl };
-        let vivify_ttl = if meta.has(b'N') { self.cap(meta.vivify_ttl) } else { meta.vivify_ttl };
+        let ttl = if sets_ttl { self.cap(request.ttl, clock) } else { request.ttl };
+        let vivify_ttl =
+            if meta.has(b'N') { self.cap(meta.vivify_ttl, clock) } else { meta.vivify_ttl };
         ((ttl, vivify_ttl) != (request.ttl, meta.vivify_ttl)).then(|| {
             let mut capped = Request { ttl, ..request.clone() };
             capped.meta.vivify_ttl = vivify_ttl;
@@ -46,15 +48,16 @@ impl Route for Ttl {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        match self.capped(request) {
-            Some(_) => Plan::call(this),
+        match self.capped(request, &walk.worker.host().clock) {
+            Some(capped) => self.child.plan_changed(this, capped, walk),
             None => self.child.plan(request, walk),
         }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async {
-            self.child.call(self.capped(request).as_ref().unwrap_or(request), context).await
+            let capped = self.capped(request, &context.host().clock);
+            self.child.call(capped.as_ref().unwrap_or(request), context).await
         })
     }
 }

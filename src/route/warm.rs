@@ -3,16 +3,16 @@
 //! - A read that misses is answered from the old route and copied, with flags and remaining TTL.
 //! - `set` and `delete` go to the new route and invalidate the old.
 //! - Any other write first fills the key, so that it acts on the item, and then does the same.
+//! - An item that cannot be copied stays on the old route, which then takes those writes.
 
 use std::rc::Rc;
 use std::sync::Weak;
 use std::time::Duration;
 
 use super::overlap::Scope;
-use super::{Answer, Context, Node, Plan, Route, Traits, Walk, broadcast};
-use crate::clock::unix_seconds;
+use super::{Answer, Context, Invalidation, Node, Plan, Route, Traits, Walk, fan_out};
 use crate::meter::Event;
-use crate::protocol::{Command, Effect, Key, Reply, Request, exptime};
+use crate::protocol::{Command, Effect, Key, Reply, Request, Status, exptime};
 
 pub struct Warm {
     pub new: Rc<Node>,
@@ -26,11 +26,30 @@ pub(super) fn read_for_copy(key: &Key) -> Request {
     Request::meta_get(key.clone(), b"vftu")
 }
 
-/// The command that stores what [`read_for_copy`] found, if it can be copied.
-pub(super) fn copy_of(command: Command, key: &Key, found: &Reply) -> Option<Request> {
-    let value = found.value.clone().filter(|_| found.is_ok() && !found.is_leased())?;
-    let ttl = exptime::from_remaining(found.ttl, unix_seconds);
+/// The command that stores what [`read_for_copy`] found. A copy could not carry a meta lease, and
+/// one without the TTL could outlive the item.
+pub(super) fn copy_of(
+    command: Command,
+    key: &Key,
+    found: &Reply,
+    context: &Context,
+) -> Option<Request> {
+    let value =
+        found.value.clone().filter(|_| found.is_ok() && !found.is_leased() && !found.lacks_ttl)?;
+    let ttl = exptime::from_remaining(found.ttl, || context.host().clock.unix_seconds());
     Some(Request::store(command, key.clone(), value, found.flags, ttl))
+}
+
+pub(super) struct Filled {
+    pub reply: Reply,
+    /// The source has the item, and it cannot be copied.
+    stays: bool,
+}
+
+impl From<Reply> for Filled {
+    fn from(reply: Reply) -> Self {
+        Self { reply, stays: false }
+    }
 }
 
 /// Answers a read that missed at `target` from `source`, and copies the item over if it may.
@@ -40,26 +59,29 @@ pub(super) async fn fill(
     source: &Node,
     request: &Request,
     context: &Context,
-) -> Reply {
-    let ticket = scope.ticket(&request.key, context);
+) -> Filled {
+    let permit = scope.permit(&request.key, context);
     let found = source.call(&read_for_copy(&request.key), context).await;
-    let add = copy_of(Command::Add, &request.key, &found);
-    match (&add, ticket.and_then(|ticket| add.as_ref().and(ticket.commit(&context.aside())))) {
-        (Some(add), Some(commit)) => {
-            let added = target.call(add, &commit.context).await;
-            if added.is_ok() {
-                Event::Fill.count();
+    let Some(add) = copy_of(Command::Add, &request.key, &found, context) else {
+        let stays = found.is_ok();
+        let reply = match found.status {
+            // The token, or the right to recompute, must be the source's own.
+            Status::Ok if request.wants_token || request.can_win() => {
+                recheck(source, request, context).await
             }
-        }
-        // A write got in between, and may have moved the item to the target.
-        (None, _) if found.is_miss() => return recheck(target, request, context).await,
-        _ => {}
+            Status::Ok => found,
+            // A write got in between, and may have moved the item to the target.
+            Status::Miss => recheck(target, request, context).await,
+            _ => Reply::miss(),
+        };
+        return Filled { reply, stays };
+    };
+    if let Some(commit) = permit.and_then(|permit| permit.commit(&context.aside()))
+        && target.call(&add, &commit.context).await.is_ok()
+    {
+        context.count(Event::Fill);
     }
-    match found.is_ok() {
-        true if request.wants_token => recheck(target, request, context).await,
-        true => found,
-        false => Reply::miss(),
-    }
+    if request.wants_token { recheck(target, request, context).await } else { found }.into()
 }
 
 async fn recheck(target: &Node, request: &Request, context: &Context) -> Reply {
@@ -67,10 +89,10 @@ async fn recheck(target: &Node, request: &Request, context: &Context) -> Reply {
 }
 
 impl Warm {
-    async fn read(&self, request: &Request, context: &Context) -> Reply {
+    async fn read(&self, request: &Request, context: &Context) -> Filled {
         let reply = self.new.call(request, context).await;
         if !reply.is_miss() || !request.is_lookup() {
-            return reply;
+            return reply.into();
         }
         for _ in 0..500 {
             if self.old_in_use.strong_count() == 0 {
@@ -78,24 +100,34 @@ impl Warm {
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
-        reply
+        reply.into()
+    }
+
+    /// Fills the key for a write that acts on the item. Returns whether the item is still only on
+    /// the old route.
+    async fn stays_behind(&self, request: &Request, context: &Context) -> bool {
+        let get = &Request::new(Command::Get, request.key.clone());
+        match request.cas {
+            0 => self.read(get, context).await.stays,
+            // A token is good only for the item as it lies, and reading it for a copy can change that.
+            _ => {
+                self.new.call(get, context).await.is_miss()
+                    && self.old.call(get, context).await.is_ok()
+            }
+        }
     }
 
     async fn write(&self, request: &Request, context: &Context) -> Reply {
         let blind = request.effect() == Effect::Overwrite && !request.command.touches();
-        if !blind {
-            self.read(&Request::new(Command::Get, request.key.clone()), &context.aside()).await;
-        }
+        let stays = !blind && self.stays_behind(request, &context.aside()).await;
+        let (home, other) = if stays { (&self.old, &self.new) } else { (&self.new, &self.old) };
         let write = Scope::Warm.write(&request.key, context).await;
-        if context.invalidation.is_some() {
-            return broadcast(self.branches(), request, &write.context).await;
-        }
         let context = write.context.tracing();
-        let reply = self.new.call(request, &context).await;
+        let reply = home.call(request, &context).await;
         if !request.outdates(&reply) && !request.supersedes() {
             return reply;
         }
-        let removal = context.invalidate(&self.old, &request.key).await;
+        let removal = context.invalidate(other, &request.key).await;
         if blind && reply.is_miss() && removal.is_ok() { removal } else { reply }
     }
 }
@@ -111,16 +143,32 @@ impl Route for Warm {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         match request.is_read() {
-            true => self.new.plan(request, walk).under(this, true),
+            true => self.new.plan(request, walk).checked_by(this, walk),
             false => Plan::call(this),
         }
     }
 
+    fn accepts(&self, reply: &Reply) -> bool {
+        !reply.is_miss()
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         match request.is_read() {
-            true => Box::pin(self.read(request, context)),
+            true => Box::pin(async { self.read(request, context).await.reply }),
             false => Box::pin(self.write(request, context)),
         }
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async {
+            let write = Scope::Warm.write(key, context).await;
+            fan_out([&self.new, &self.old], |it| it.invalidate(key, how, &write.context)).await
+        })
     }
 
     fn traits(&self, traits: &mut Traits) {

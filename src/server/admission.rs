@@ -10,46 +10,62 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::client::Client;
 use super::parting::Thorough;
-use super::worker::{Seat, Worker};
+use super::worker::Worker;
 use crate::config::Listener;
 use crate::logging::limited;
 use crate::meter::Event;
 use crate::net::{Address, Stream};
 
+/// A client on its way to a worker.
 pub struct Accepted {
-    pub socket: Socket,
+    /// Run on the worker, since a stream belongs to the runtime that it is made on.
+    pub stream: Box<dyn FnOnce() -> io::Result<Stream> + Send>,
     pub listener: Arc<Listener>,
 }
 
+impl Accepted {
+    pub(super) fn new(socket: Socket, listener: Arc<Listener>) -> Self {
+        let is_unix = matches!(listener.address, Address::Unix(_));
+        Self { stream: Box::new(move || stream_of(socket, is_unix)), listener }
+    }
+}
+
+fn stream_of(socket: Socket, is_unix: bool) -> io::Result<Stream> {
+    if is_unix {
+        return Ok(Box::new(UnixStream::from_std(socket.into())?));
+    }
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(300)))?;
+    Ok(Box::new(Thorough(TcpStream::from_std(socket.into())?)))
+}
+
+/// `_seat` is kept until the client has gone.
 pub(super) async fn serve(
     worker: Rc<Worker>,
-    Accepted { socket, listener }: Accepted,
-    _seat: Seat,
+    Accepted { stream, listener }: Accepted,
+    _seat: impl Sized,
 ) {
     // Boxed, or every idle client would carry the handshake's state.
-    let Ok(stream) = Box::pin(open(&worker, socket, &listener)).await else { return };
+    let Ok(stream) = Box::pin(secure(&worker, stream(), &listener)).await else { return };
     let totals = worker.totals.clone();
     totals.opened.add(1);
     Client::new(worker, stream, listener).await;
     totals.closed.add(1);
 }
 
-async fn open(worker: &Worker, socket: Socket, listener: &Listener) -> io::Result<Stream> {
-    let stream: Stream = match listener.address {
-        Address::Unix(_) => Box::new(UnixStream::from_std(socket.into())?),
-        _ => {
-            socket.set_tcp_nodelay(true)?;
-            socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(300)))?;
-            Box::new(Thorough(TcpStream::from_std(socket.into())?))
-        }
-    };
+async fn secure(
+    worker: &Worker,
+    stream: io::Result<Stream>,
+    listener: &Listener,
+) -> io::Result<Stream> {
+    let stream = stream?;
     let Some(tls) = &listener.tls else { return Ok(stream) };
     let deadline = worker.tree().generation.config.limits.handshake.duration();
     let secured = tokio::time::timeout(deadline, tls.accept(stream))
         .await
         .unwrap_or_else(|late| Err(late.into()));
     Ok(Box::new(secured.inspect_err(|error| {
-        Event::AuthenticationFailed.count();
+        worker.count(Event::AuthenticationFailed);
         limited!(warn, listener = %listener.address, %error, "a TLS handshake failed");
     })?))
 }

@@ -6,15 +6,14 @@
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::deadlines::{Deadlines, Parts};
 use super::direct;
 use super::pipeline::{FIRST_WINDOW, Pipeline, Turn};
 use super::session::{Pause, Phase, Session};
 use super::socket::Socket;
-use super::watch::{Watch, Watched};
 use super::worker::Worker;
 use crate::clock::Time;
 use crate::config::Listener;
@@ -28,15 +27,13 @@ const MOST_ROUNDS: usize = 16;
 /// A stop spares a connection this young: its first request may not have been read yet.
 const YOUTH: Duration = Duration::from_millis(250);
 
-static NEXT_ID: AtomicU64 = AtomicU64::new(1);
-
 pub struct Client {
     worker: Rc<Worker>,
     socket: Socket,
     session: Session,
     renderer: Renderer,
     pipeline: Option<Box<Pipeline>>,
-    watch: Option<Box<Watch>>,
+    deadlines: Option<Box<Deadlines>>,
     origin: Rc<Origin>,
     generation: u64,
     window: usize,
@@ -48,16 +45,16 @@ pub struct Client {
 
 impl Client {
     pub(super) fn new(worker: Rc<Worker>, stream: Stream, listener: Arc<Listener>) -> Self {
-        let opened = Time::now();
+        let opened = worker.clock.now();
         Self {
             last_call: worker.stopping.get().then(|| opened + YOUTH),
+            origin: Tree::origin(worker.proxy.next_client(), &listener),
             worker,
-            origin: Tree::origin(NEXT_ID.fetch_add(1, Relaxed), &listener),
             socket: Socket::new(stream),
             session: Session::new(listener),
             renderer: Renderer::default(),
             pipeline: None,
-            watch: None,
+            deadlines: None,
             generation: 0,
             window: FIRST_WINDOW,
             opened,
@@ -96,7 +93,8 @@ impl Client {
         let (tree, is_newest) = self.tree(pipeline);
         let Self { worker, socket, session, renderer, origin, window, .. } = self;
         let unwritten = socket.out.len();
-        let turn = &mut Turn { worker, tree: &tree, origin, now, window, unwritten };
+        let Worker { proxy, totals, stride, .. } = &**worker;
+        let turn = &mut Turn { proxy, totals, stride, tree: &tree, origin, now, window, unwritten };
         pipeline.collect(turn);
         let pause = if is_newest { feed(cx, socket, session, pipeline, turn) } else { Pause::Full };
         if pipeline.has_backlog() {
@@ -108,8 +106,8 @@ impl Client {
         let read_errors_miss = session.listener.read_errors_miss;
         let rendered = pipeline.render(&mut socket.out, renderer, read_errors_miss, turn);
         let wrote = socket.write(cx, pipeline.is_mid_batch(), worker);
-        if let Some(watch) = self.watch.as_mut().filter(|_| rendered) {
-            watch.fed();
+        if let Some(deadlines) = self.deadlines.as_mut().filter(|_| rendered) {
+            deadlines.fed();
         }
         let is_done = pause == Pause::NeedsInput && worker.stopping.get() && self.is_idle(pipeline);
         if is_done || self.socket.stream.is_none() {
@@ -130,7 +128,9 @@ impl Client {
     }
 
     fn is_idle(&self, pipeline: &Pipeline) -> bool {
-        Time::now() >= self.opened + YOUTH && self.socket.input.is_empty() && pipeline.is_empty()
+        self.worker.clock.now() >= self.opened + YOUTH
+            && self.socket.input.is_empty()
+            && pipeline.is_empty()
     }
 
     /// A client that never pauses is served for half of the deadline, which leaves time to answer it.
@@ -141,12 +141,12 @@ impl Client {
     }
 
     #[cold]
-    fn keep_watch(&mut self, cx: &mut Context<'_>, pipeline: &mut Pipeline, now: Time) {
+    fn mind_deadlines(&mut self, cx: &mut Context<'_>, pipeline: &mut Pipeline, now: Time) {
         let login_by =
             self.opened + self.worker.tree().generation.config.limits.handshake.duration();
-        let (session, socket) = (&mut self.session, &mut self.socket);
-        let watch = self.watch.get_or_insert_with(|| Box::new(Watch::new()));
-        watch.poll(cx, Watched { session, socket, pipeline, login_by }, now);
+        let (worker, session, socket) = (&*self.worker, &mut self.session, &mut self.socket);
+        let deadlines = self.deadlines.get_or_insert_with(|| Box::new(Deadlines::new()));
+        deadlines.poll(cx, Parts { worker, session, socket, pipeline, login_by }, now);
         if self.socket.stream.is_none() {
             self.session.phase = Phase::Closing;
         }
@@ -167,7 +167,7 @@ fn feed(
             Pause::NeedsInput => {}
             pause => return pause,
         }
-        match socket.read(cx, session.parser.wanted(), turn.worker) {
+        match socket.read(cx, session.parser.wanted(), turn.totals) {
             Poll::Pending => return Pause::NeedsInput,
             Poll::Ready(true) => {}
             Poll::Ready(false) => session.phase = Phase::Closing,
@@ -180,7 +180,7 @@ impl Future for Client {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let (client, now) = (self.get_mut(), Time::now());
+        let (now, client) = (self.worker.clock.now(), self.get_mut());
         if !std::mem::replace(&mut client.registered, true) {
             client.worker.clients.borrow_mut().insert(client.origin.client, cx.waker().clone());
         }
@@ -198,9 +198,9 @@ impl Future for Client {
         }
         client.socket.input.settle();
         if !client.session.authenticated || client.socket.holds_memory() || pipeline.is_starved() {
-            client.keep_watch(cx, &mut pipeline, now);
-        } else if let Some(watch) = &mut client.watch {
-            watch.relax();
+            client.mind_deadlines(cx, &mut pipeline, now);
+        } else if let Some(deadlines) = &mut client.deadlines {
+            deadlines.relax();
         }
         pipeline.charge_for_slots();
         if pipeline.is_empty() {

@@ -1,59 +1,14 @@
 //! The commands that a client's connection answers itself, and authentication.
 
-use std::fmt::Write;
-
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
-
 use super::pipeline::{Pipeline, Turn};
 use super::session::{Phase, Session};
 use super::stats;
-use crate::clock::{Time, unix_seconds};
-use crate::generation::Generation;
 use crate::logging::limited;
 use crate::meter::Event;
 use crate::protocol::{
     Command, Control, Form, Frame, NO_FLUSH, Reply, Status, Style, UNAUTHENTICATED, VERSION,
     WRONG_PASSWORD,
 };
-use crate::store::Cursor;
-
-/// The bytes of a key that memcached's listing escapes.
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-
-/// How far `lru_crawler metadump` has come.
-#[derive(Clone, Copy, Default)]
-pub struct Dump {
-    store: usize,
-    cursor: Cursor,
-}
-
-impl Dump {
-    /// One bounded step of the listing, and where to go on from.
-    pub fn step(self, generation: &Generation, now: Time) -> (Reply, Option<Self>) {
-        let Some((_, store)) = generation.stores().nth(self.store) else {
-            return (Reply::text("END\r\n"), None);
-        };
-        let (mut lines, epoch) = (String::new(), unix_seconds() - i64::from(now.seconds()));
-        let cursor = store.scan(self.cursor, now.seconds(), |key, item, class| {
-            let _ = writeln!(
-                lines,
-                "key={} exp={} la={} cas={} fetch={} cls={class} size={} flags={}",
-                percent_encode(key, ESCAPED),
-                if item.expires == 0 { -1 } else { epoch + i64::from(item.expires) },
-                epoch + i64::from(item.last_access),
-                item.cas,
-                if item.fetched { "yes" } else { "no" },
-                key.len() + item.len,
-                item.flags,
-            );
-        });
-        let next = Self {
-            store: self.store + usize::from(cursor.is_none()),
-            cursor: cursor.unwrap_or_default(),
-        };
-        (Reply::text(&lines), Some(next))
-    }
-}
 
 fn is_binary(form: Form) -> bool {
     matches!(form.style, Style::Binary { .. })
@@ -71,7 +26,7 @@ impl Session {
         let reply = match control {
             Control::Version if is_binary(form) => Reply::text(VERSION),
             Control::Version => Reply::text(&format!("VERSION {VERSION}\r\n")),
-            Control::Stats(argument) => stats::answer(&argument, &turn.worker.live),
+            Control::Stats(argument) => stats::answer(&argument, turn.proxy),
             Control::Metadump => return self.phase = Phase::Dumping(Box::default()),
             Control::Mechanisms | Control::Authenticate(_) if self.listener.users.is_none() => {
                 Reply::error("ERROR")
@@ -79,7 +34,7 @@ impl Session {
             Control::Mechanisms => Reply::text("PLAIN"),
             Control::Authenticate(message) => {
                 let mut fields = message.splitn(3, |&byte| byte == 0).skip(1);
-                self.log_in(fields.next(), fields.next(), "Authenticated")
+                self.log_in(fields.next(), fields.next(), "Authenticated", turn)
             }
             Control::Quit(farewell) => {
                 self.phase = Phase::Closing;
@@ -102,7 +57,7 @@ impl Session {
 
     /// What a frame comes to before authentication: nothing reaches a route.
     #[cold]
-    pub(super) fn screen(&mut self, frame: &mut Frame) {
+    pub(super) fn screen(&mut self, frame: &mut Frame, turn: &Turn<'_>) {
         *frame = match *frame {
             Frame::Control(
                 Control::Version
@@ -115,7 +70,7 @@ impl Session {
                 if request.command == Command::Set && form.style == Style::Classic =>
             {
                 let mut fields = request.value.splitn(2, |&byte| byte == b' ');
-                Frame::Answer(self.log_in(fields.next(), fields.next(), "STORED\r\n"), form)
+                Frame::Answer(self.log_in(fields.next(), fields.next(), "STORED\r\n", turn), form)
             }
             Frame::Request(_, form) | Frame::Control(_, form) | Frame::Answer(_, form) => {
                 let refusal = Reply::error(UNAUTHENTICATED);
@@ -129,7 +84,13 @@ impl Session {
         }
     }
 
-    fn log_in(&mut self, user: Option<&[u8]>, password: Option<&[u8]>, welcome: &str) -> Reply {
+    fn log_in(
+        &mut self,
+        user: Option<&[u8]>,
+        password: Option<&[u8]>,
+        welcome: &str,
+        turn: &Turn<'_>,
+    ) -> Reply {
         let users = self.listener.users.as_ref();
         self.authenticated = users.is_none_or(|users| {
             users.check(user.unwrap_or_default(), password.unwrap_or_default())
@@ -137,7 +98,7 @@ impl Session {
         if self.authenticated {
             return Reply::saying(Status::Text, welcome.as_bytes());
         }
-        Event::AuthenticationFailed.count();
+        turn.proxy.host.meters.count(Event::AuthenticationFailed);
         limited!(warn, listener = %self.listener.address, "a client gave a wrong user name or password");
         // Each guess then costs a connection.
         self.wrong_passwords += 1;

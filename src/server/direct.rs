@@ -28,7 +28,7 @@ pub fn offer(
     if out.is_empty() {
         let (before, now) = (out.written(), turn.now);
         pipeline.offer_lone_get(turn, |store, request| get(store, request, now, cx, stream, out));
-        turn.worker.totals.bytes_written.add(out.written() - before);
+        turn.totals.bytes_written.add(out.written() - before);
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::rc::Rc;
 
-use crate::clock::Time;
 use crate::generation::Tree;
 use crate::protocol::{Command, Key, Limits, Request};
 use crate::route::digest::MAX_LONG_KEY;
-use crate::route::{Origin, Plan, Traits, Walk};
+use crate::route::{Called, Origin, Plan, Traits, Walk};
 
 /// All that a client may send in one command before it has authenticated.
 const STRANGER_BYTES: usize = 2048;
@@ -20,12 +19,14 @@ pub struct ClientLimits<'a> {
 impl ClientLimits<'_> {
     #[cold]
     fn lifted(&self, request: &Request, lifts: impl Fn(&Traits) -> bool) -> bool {
-        let routes = &self.tree.routes;
+        let (routes, worker) = (&self.tree.routes, &self.tree.worker);
+        let walk = || Walk::new(worker, self.origin, worker.host().clock.now());
         lifts(&routes.all)
-            && match routes.root.plan(request, &mut Walk::new(self.origin, Time::now())) {
-                Plan::Send { .. } => false,
+            && match routes.root.plan(request, &mut walk()) {
                 Plan::Answered => true,
-                Plan::Call(it) => it.route.traits.scripted || lifts(&it.route.traits),
+                Plan::Send { fallback: route, .. } | Plan::Call(Called { route, .. }) => {
+                    route.traits.scripted || lifts(&route.traits)
+                }
             }
     }
 }

@@ -15,8 +15,8 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use super::admission::Accepted;
-use super::{Order, Workers};
-use crate::generation::{Generation, Live};
+use super::workers::{Order, Workers};
+use crate::generation::{Generation, Proxy};
 use crate::logging::limited;
 use crate::meter::Event;
 use crate::net::Address;
@@ -158,7 +158,7 @@ pub async fn serve(
     bound: Bound,
     address: Address,
     workers: Rc<Workers>,
-    live: Arc<Live>,
+    proxy: Arc<Proxy>,
 ) -> io::Result<()> {
     if matches!(address, Address::Udp(..)) {
         let (_alive, end) = tokio::sync::oneshot::channel();
@@ -169,7 +169,7 @@ pub async fn serve(
     let (watched, _file) = (TcpStream::from_std(bound.socket.into())?, bound._file);
     loop {
         match watched.async_io(Interest::READABLE, || SockRef::from(&watched).accept()).await {
-            Ok((client, peer)) => admit(client, &peer, &address, &workers, &live),
+            Ok((client, peer)) => admit(client, &peer, &address, &workers, &proxy),
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 limited!(warn, listener = %address, %error, "cannot accept");
@@ -179,22 +179,22 @@ pub async fn serve(
     }
 }
 
-fn admit(socket: Socket, peer: &SockAddr, address: &Address, workers: &Workers, live: &Live) {
-    let generation = live.current.load();
+fn admit(socket: Socket, peer: &SockAddr, address: &Address, workers: &Workers, proxy: &Proxy) {
+    let generation = proxy.current.load();
     let Some(listener) = generation.config.listener(address).cloned() else { return };
     let peer = peer.as_socket().map(|peer| peer.ip());
     if socket.set_nonblocking(true).is_err() {
     } else if peer.is_some_and(|peer| !listener.allows(peer)) {
-        Event::ConnectionRefused.count();
+        proxy.host.meters.count(Event::ConnectionRefused);
         limited!(warn, listener = %address, peer = peer.map(tracing::field::display), "refused a client that is not in `allow`");
-    } else if workers.clients() >= most_clients(&generation, live.threads)
+    } else if workers.clients() >= most_clients(&generation, proxy.threads)
         || !Descriptors::can_spare_for_client(&socket)
     {
-        Event::ConnectionRefused.count();
+        proxy.host.meters.count(Event::ConnectionRefused);
         limited!(warn, listener = %address, "refused a client: too many connections");
         let _ = socket.send(b"ERROR Too many open connections\r\n");
     } else {
-        workers.deal(|seat| Order::Serve(Accepted { socket, listener }, seat));
+        workers.deal(|seat| Order::Serve(Accepted::new(socket, listener), seat));
     }
 }
 

@@ -1,9 +1,11 @@
 //! The client side: listeners, workers, connections, and the order of their replies.
 
-mod admission;
+pub mod admission;
 mod client;
 mod control;
+mod deadlines;
 mod direct;
+mod dump;
 mod limits;
 pub mod listener;
 mod parting;
@@ -12,7 +14,7 @@ mod session;
 mod socket;
 mod stats;
 mod udp;
-mod watch;
 mod worker;
+mod workers;
 
-pub use worker::{Order, Workers};
+pub use workers::{Job, Order, Workers};

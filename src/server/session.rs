@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::control::Dump;
+use super::dump::Dump;
 use super::limits::ClientLimits;
 use super::pipeline::{Pipeline, Turn};
 use crate::buffer::{Input, LARGE};
@@ -108,7 +108,7 @@ impl Session {
                 return Pause::NeedsInput;
             };
             if !self.authenticated {
-                self.screen(&mut frame);
+                self.screen(&mut frame, turn);
             }
             match frame {
                 Frame::Request(request, form) => {

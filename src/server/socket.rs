@@ -6,6 +6,7 @@ use super::parting::Parting;
 use super::worker::Worker;
 use crate::buffer::{Input, LARGE, Output};
 use crate::gate::Place;
+use crate::meter::Totals;
 use crate::net::Stream;
 
 pub struct Socket {
@@ -14,14 +15,14 @@ pub struct Socket {
     pub input: Input,
     pub out: Output,
     bytes_read: u64,
-    holding: Place,
+    batching: Place,
     parting: Option<Box<Parting>>,
 }
 
 impl Socket {
     pub fn new(stream: Stream) -> Self {
-        let (input, out, holding) = Default::default();
-        Self { stream: Some(stream), input, out, bytes_read: 0, holding, parting: None }
+        let (input, out, batching) = Default::default();
+        Self { stream: Some(stream), input, out, bytes_read: 0, batching, parting: None }
     }
 
     /// How many bytes have passed, either way.
@@ -32,18 +33,18 @@ impl Socket {
     /// Whether it keeps memory in use by leaving a request half sent or replies unread.
     #[inline]
     pub fn holds_memory(&self) -> bool {
-        self.input.len() >= LARGE || (!self.out.is_empty() && !self.holding.is_waiting())
+        self.input.len() >= LARGE || (!self.out.is_empty() && !self.batching.is_waiting())
     }
 
     /// Reads on towards a frame of `wanted` bytes. Returns whether the client is still sending.
     #[inline]
-    pub fn read(&mut self, cx: &mut Context<'_>, wanted: usize, worker: &Worker) -> Poll<bool> {
+    pub fn read(&mut self, cx: &mut Context<'_>, wanted: usize, totals: &Totals) -> Poll<bool> {
         let Some(stream) = self.stream.as_mut().filter(|_| self.input.can_read(wanted)) else {
             return Poll::Pending;
         };
         self.input.poll_read(cx, stream, wanted, Input::affordable_size()).map(|read| {
             let len = read.unwrap_or(0) as u64;
-            worker.totals.bytes_read.add(len);
+            totals.bytes_read.add(len);
             self.bytes_read += len;
             len > 0
         })
@@ -56,11 +57,11 @@ impl Socket {
         // A write costs as much as many requests, so a batch's replies leave together if they can.
         if is_mid_batch
             && (1..LARGE).contains(&unwritten)
-            && worker.hold.holds(&mut self.holding, cx.waker())
+            && worker.batches.holds(&mut self.batching, cx.waker())
         {
             return false;
         }
-        self.holding.leave();
+        self.batching.leave();
         match self.stream.as_mut().map(|stream| self.out.poll_write(cx, stream)) {
             None | Some(Poll::Ready(Err(_))) => self.hang_up(),
             _ => worker.totals.bytes_written.add(self.out.written() - before),

@@ -7,11 +7,8 @@ use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
-
-use crate::clock;
-use crate::generation::{Generation, Live};
-use crate::meter::{Event, Outcome, Traffic};
+use crate::generation::{Generation, Proxy};
+use crate::meter::{Event, Meters, Outcome, Traffic};
 use crate::net::Address;
 use crate::protocol::Command::*;
 use crate::protocol::{Command, Reply, VERSION};
@@ -19,9 +16,6 @@ use crate::store::{Settings, Stats};
 
 /// Sets apart the classes of stores that give one id to different chunk sizes.
 const CLASS_ID_STEP: usize = 1000;
-
-/// The counters at the last `stats reset`. Metrics never reset.
-static BASELINE: Mutex<BTreeMap<&str, u64>> = Mutex::new(BTreeMap::new());
 
 #[derive(Default)]
 struct Lines(String);
@@ -33,12 +27,12 @@ impl Lines {
 }
 
 /// Answers `stats`, given what follows that word.
-pub fn answer(argument: &[u8], live: &Live) -> Reply {
-    let (generation, mut lines) = (live.current.load_full(), Lines::default());
+pub fn answer(argument: &[u8], proxy: &Proxy) -> Reply {
+    let (generation, mut lines) = (proxy.current.load_full(), Lines::default());
     let stores = || Vec::from_iter(generation.stores().map(|(_, store)| store.stats()));
     match argument.split(|&byte| byte == b' ').find(|word| !word.is_empty()).unwrap_or_default() {
-        b"" => general(&mut lines, live, &generation, &stores()),
-        b"settings" => settings(&mut lines, live, &generation),
+        b"" => general(&mut lines, proxy, &generation, &stores()),
+        b"settings" => settings(&mut lines, proxy, &generation),
         b"slabs" => slabs(&mut lines, &stores()),
         b"items" => items(&mut lines, &stores()),
         b"conns" => listeners(&mut lines, &generation),
@@ -46,7 +40,8 @@ pub fn answer(argument: &[u8], live: &Live) -> Reply {
         // As memcached with dumping turned off; `lru_crawler metadump` lists keys.
         b"cachedump" => {}
         b"reset" => {
-            *BASELINE.lock() = counters(&Traffic::read(), &stores()).into_iter().collect();
+            *proxy.stats_baseline.lock() =
+                counters(&proxy.host.meters, &stores()).into_iter().collect();
             return Reply::text("RESET\r\n");
         }
         _ => return Reply::error("ERROR"),
@@ -54,11 +49,11 @@ pub fn answer(argument: &[u8], live: &Live) -> Reply {
     Reply::text(&(lines.0 + "END\r\n"))
 }
 
-fn general(lines: &mut Lines, live: &Live, generation: &Generation, stores: &[Stats]) {
-    let traffic = Traffic::read();
+fn general(lines: &mut Lines, proxy: &Proxy, generation: &Generation, stores: &[Stats]) {
+    let (clock, meters) = (&proxy.host.clock, &proxy.host.meters);
     lines.add("pid", std::process::id());
-    lines.add("uptime", clock::uptime().as_secs());
-    lines.add("time", clock::unix_seconds());
+    lines.add("uptime", clock.uptime().as_secs());
+    lines.add("time", clock.unix_seconds());
     lines.add("version", format_args!("{VERSION}-shuntly-{}", env!("CARGO_PKG_VERSION")));
     lines.add("pointer_size", usize::BITS);
     if let Ok(stat) = procfs::process::Process::myself().and_then(|process| process.stat()) {
@@ -68,31 +63,32 @@ fn general(lines: &mut Lines, live: &Live, generation: &Generation, stores: &[St
         }
     }
     lines.add("max_connections", generation.config.limits.max_connections);
-    lines.add("curr_connections", traffic.open);
-    lines.add("accepting_conns", u8::from(live.ready.load(Relaxed)));
-    lines.add("threads", live.threads);
+    lines.add("curr_connections", Traffic::read(meters).open);
+    lines.add("accepting_conns", u8::from(proxy.ready.load(Relaxed)));
+    lines.add("threads", proxy.threads);
     lines.add("limit_maxbytes", memory(generation));
     lines.add("bytes", sum(stores, |it| it.bytes));
     lines.add("curr_items", sum(stores, |it| it.curr_items));
     lines.add("hash_bytes", sum(stores, |it| it.hash_bytes));
-    let baseline = BASELINE.lock();
-    for (name, total) in counters(&traffic, stores) {
+    let baseline = proxy.stats_baseline.lock();
+    for (name, total) in counters(meters, stores) {
         lines.add(name, total.saturating_sub(baseline.get(name).copied().unwrap_or(0)));
     }
 }
 
 /// The fields that `stats reset` puts back to 0.
-fn counters(traffic: &Traffic, stores: &[Stats]) -> Vec<(&'static str, u64)> {
+fn counters(meters: &Meters, stores: &[Stats]) -> Vec<(&'static str, u64)> {
+    let traffic = Traffic::read(meters);
     let (found, absent) = (&[Outcome::Hit, Outcome::Ok], &[Outcome::Miss, Outcome::NotFound]);
     let those =
         |test: fn(Command) -> bool| Vec::from_iter(Command::ALL.into_iter().filter(|&it| test(it)));
     let touches = those(Command::touches);
     vec![
         ("total_connections", traffic.opened),
-        ("rejected_connections", Event::ConnectionRefused.total()),
+        ("rejected_connections", meters.total(Event::ConnectionRefused)),
         ("cmd_get", traffic.count(&[Get, Gets], &[])),
         ("cmd_set", traffic.count(&those(Command::stores), &[])),
-        ("cmd_flush", Event::Flush.total()),
+        ("cmd_flush", meters.total(Event::Flush)),
         ("cmd_touch", traffic.count(&touches, &[])),
         ("get_hits", traffic.count(&[Get, Gets], found)),
         ("get_misses", traffic.count(&[Get, Gets], absent)),
@@ -107,7 +103,7 @@ fn counters(traffic: &Traffic, stores: &[Stats]) -> Vec<(&'static str, u64)> {
         ("cas_badval", traffic.count(&[Cas], &[Outcome::Exists])),
         ("touch_hits", traffic.count(&touches, found)),
         ("touch_misses", traffic.count(&touches, absent)),
-        ("auth_errors", Event::AuthenticationFailed.total()),
+        ("auth_errors", meters.total(Event::AuthenticationFailed)),
         ("bytes_read", traffic.bytes_read),
         ("bytes_written", traffic.bytes_written),
         ("total_items", sum(stores, |it| it.total_items)),
@@ -119,7 +115,7 @@ fn counters(traffic: &Traffic, stores: &[Stats]) -> Vec<(&'static str, u64)> {
     ]
 }
 
-fn settings(lines: &mut Lines, live: &Live, generation: &Generation) {
+fn settings(lines: &mut Lines, proxy: &Proxy, generation: &Generation) {
     let config = &generation.config;
     let addresses = || config.listeners.iter().map(|listener| &listener.address);
     let tcp =
@@ -137,7 +133,7 @@ fn settings(lines: &mut Lines, live: &Live, generation: &Generation) {
         lines.add("growth_factor", format_args!("{growth_factor:.2}"));
         lines.add("chunk_size", min_chunk);
     }
-    lines.add("num_threads", live.threads);
+    lines.add("num_threads", proxy.threads);
     lines.add("cas_enabled", "yes");
     lines.add("binding_protocol", "auto-negotiate");
     lines.add("auth_enabled_ascii", yes(config.listeners.iter().any(|it| it.users.is_some())));

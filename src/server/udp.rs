@@ -42,12 +42,13 @@ pub(super) async fn serve(
         let Ok((len, peer)) = received else { continue };
         let listener = worker.tree().generation.config.listener(&address).cloned();
         let Some(listener) = listener.filter(|listener| listener.allows(peer.ip())) else {
-            Event::ConnectionRefused.count();
+            worker.count(Event::ConnectionRefused);
             continue;
         };
         let answer =
             answer(worker.clone(), listener, socket.clone(), datagram[..len].to_vec(), peer);
-        tokio::task::spawn_local(async move { (answer.await, place) });
+        let counted = worker.proxy.datagrams.clone();
+        tokio::task::spawn_local(async move { (answer.await, place, counted) });
     }
 }
 

@@ -18,7 +18,6 @@ mod stats;
 #[cfg(test)]
 mod tests;
 
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -61,11 +60,8 @@ pub struct Cursor {
 }
 
 impl Store {
-    pub fn new(settings: Settings) -> Result<Self, String> {
-        Self::with_seed(settings, RandomState::new().hash_one(0))
-    }
-
-    fn with_seed(settings: Settings, seed: u64) -> Result<Self, String> {
+    /// The seed must be secret, or a client could choose keys that collide.
+    pub fn with_seed(settings: Settings, seed: u64) -> Result<Self, String> {
         settings.check()?;
         let geometry = Geometry::new(&settings);
         let shards = (0..geometry.shards)

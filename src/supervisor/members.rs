@@ -16,6 +16,7 @@ use crate::config::{Config, Pool};
 use crate::generation::{Discovered, Generation};
 use crate::logging::limited;
 use crate::meter::Event;
+use crate::pool::Host;
 use crate::pool::discovery::{Discovery, Found, Means, Source};
 
 /// How long a pool that has no members holds up a start or a reload.
@@ -41,6 +42,7 @@ impl Members {
     /// The followers for a config. Unchanged ones carry on; new ones have had their first try.
     pub async fn follow(
         &self,
+        host: &Arc<Host>,
         config: &Config,
         serving: Option<&Generation>,
     ) -> Result<Self, String> {
@@ -58,8 +60,9 @@ impl Members {
             }
             let old = serving.and_then(|serving| serving.pool(&pool.name));
             let has_members = old.is_some_and(|old| !old.layout.members.is_empty());
-            let follower =
-                Follower::start(pool, &source.0, means, has_members).await.map_err(place)?;
+            let follower = Follower::start(host.clone(), pool, &source.0, means, has_members)
+                .await
+                .map_err(place)?;
             Ok((pool.name.clone(), follower))
         });
         join_all(followers).await.into_iter().collect::<Result<_, String>>().map(Self)
@@ -99,6 +102,7 @@ fn means(config: &Config, pool: &Pool) -> Result<Means, String> {
 impl Follower {
     /// `must_find` keeps a misspelt name from emptying a pool that is serving.
     async fn start(
+        host: Arc<Host>,
         pool: &Pool,
         source: &Source,
         means: Means,
@@ -113,10 +117,10 @@ impl Follower {
         let (mut discovery, (tried, first)) = (Discovery::new(source.clone()), oneshot::channel());
         let (pool, shared) = (pool.name.clone(), findings.clone());
         let task = Task(spawn_local(async move {
-            let _ = tried.send(refresh(&pool, &mut discovery, &shared).await);
+            let _ = tried.send(refresh(&host, &pool, &mut discovery, &shared).await);
             loop {
                 tokio::time::sleep(shared.interval.get()).await;
-                let _ = refresh(&pool, &mut discovery, &shared).await;
+                let _ = refresh(&host, &pool, &mut discovery, &shared).await;
             }
         }));
         if !must_find {
@@ -129,10 +133,15 @@ impl Follower {
     }
 }
 
-async fn refresh(pool: &str, discovery: &mut Discovery, findings: &Findings) -> Result<(), String> {
+async fn refresh(
+    host: &Host,
+    pool: &str,
+    discovery: &mut Discovery,
+    findings: &Findings,
+) -> Result<(), String> {
     let means = findings.means.borrow().clone();
     discovery.refresh(Instant::now(), &means).await.inspect_err(|error| {
-        Event::DiscoveryFailed.count();
+        host.meters.count(Event::DiscoveryFailed);
         limited!(warn, pool, error, "discovery failed; the last members stay");
     })?;
     let members = discovery.members();

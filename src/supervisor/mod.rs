@@ -2,10 +2,10 @@
 
 mod members;
 mod reload;
+mod service;
 mod stop;
 
 use std::collections::HashMap;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -18,11 +18,13 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_local};
 
 use self::members::Members;
-use crate::clock::Time;
+pub use self::service::Service;
 use crate::config::{Config, Flags, Sources};
-use crate::generation::{Backing, Generation, Live};
+use crate::generation::{Backing, Generation, Proxy};
 use crate::net::Address;
-use crate::server::Workers;
+use crate::pool::Host;
+use crate::route::ProxyState;
+use crate::server::Job;
 use crate::server::listener::{self, Inherited};
 use crate::{admin, logging};
 
@@ -39,10 +41,10 @@ impl<T> Drop for Task<T> {
 
 struct Supervisor {
     flags: Flags,
-    live: Arc<Live>,
+    proxy: Arc<Proxy>,
     /// The config that the process started with, whose fixed settings still hold.
     first: Arc<Config>,
-    workers: Rc<Workers>,
+    service: Service,
     inherited: Inherited,
     listeners: HashMap<Address, Task<std::io::Result<()>>>,
     members: Members,
@@ -113,15 +115,18 @@ impl Supervisor {
         config: Arc<Config>,
         inherited: Inherited,
     ) -> Result<Self, String> {
-        let members = Members::default().follow(&config, None).await?;
-        let generation = Generation::build(config.clone(), None, &members.found(), Backing::Real)?;
+        let state = ProxyState::new(Host::real());
+        let members = Members::default().follow(&state.host, &config, None).await?;
+        let generation =
+            Generation::build(state, config.clone(), None, &members.found(), Backing::Real)?;
         // Fewer workers can serve every request, where all of them would run out of descriptors.
         let threads = generation.descriptors().most_workers().clamp(1, config.threads);
-        let live = Arc::new(Live { threads, ..Live::new(generation.clone()) });
+        let service = Service::start(generation.clone(), threads, Job::on_thread).await?;
+        let proxy = service.proxy.clone();
         let mut supervisor = Self {
             flags,
-            workers: Rc::new(Workers::start(&live).await?),
-            live: live.clone(),
+            service,
+            proxy: proxy.clone(),
             first: config.clone(),
             inherited,
             listeners: HashMap::new(),
@@ -139,9 +144,8 @@ impl Supervisor {
             );
         }
         generation.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        supervisor.put_in_service(&generation, None, bound);
-        spawn_local(maintain_stores(live.clone()));
-        live.ready.store(true, Relaxed);
+        supervisor.listen(&generation, bound);
+        proxy.ready.store(true, Relaxed);
         let _ = sd_notify::notify(&[NotifyState::Ready]);
         log_ready(&config, threads);
         Ok(supervisor)
@@ -151,7 +155,7 @@ impl Supervisor {
         let bound = listener::bind(address, None, &self.inherited, "--admin (or `--admin off`)")?;
         let socket =
             TcpListener::from_std(bound.socket.into()).map_err(|error| error.to_string())?;
-        spawn_local(admin::serve(socket, self.live.clone()));
+        spawn_local(admin::serve(socket, self.proxy.clone()));
         Ok(())
     }
 }
@@ -181,13 +185,4 @@ fn log_ready(config: &Config, threads: usize) {
     let listen = Vec::from_iter(config.listeners.iter().map(|it| it.address.to_string())).join(" ");
     let admin = config.admin.as_ref().map_or("off".into(), Address::to_string);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), listen, admin, threads, "ready");
-}
-
-/// Reclaims expired items, in steps short enough to keep accepting between them.
-async fn maintain_stores(live: Arc<Live>) {
-    loop {
-        let now = Time::now().seconds();
-        let busy = live.current.load().stores().filter(|(_, store)| store.maintain(now)).count();
-        tokio::time::sleep(if busy > 0 { Duration::from_millis(1) } else { POLL }).await;
-    }
 }

@@ -3,21 +3,17 @@
 //! Everything that can fail comes first, and changes nothing: loading, binding, and each
 //! worker's build of its tree. Only then is the generation published.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use sd_notify::NotifyState;
 use tokio::task::{spawn_blocking, spawn_local};
 
 use super::{Supervisor, Task, warn_of_descriptors};
-use crate::clock::{Time, unix_seconds};
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Discovered, Generation};
 use crate::logging::limited;
-use crate::meter::{self, Event};
+use crate::meter::Event;
 use crate::net::Address;
-use crate::pool::keep;
-use crate::server::Order;
 use crate::server::listener::{self, Bound};
 use crate::sys;
 
@@ -44,13 +40,15 @@ impl Supervisor {
                 return self.reload().await;
             }
         }
-        let current = self.live.current.load_full();
+        let current = self.proxy.current.load_full();
         current.config.resolver.refresh();
         let has_moved = current.config.resolver.take_moved();
-        if (self.members.have_changed() || has_moved || current.has_warmed(Time::now()))
+        if (self.members.have_changed()
+            || has_moved
+            || current.has_warmed(self.proxy.host.clock.now()))
             && let Err(error) = self.replace(current.config.clone(), self.members.found()).await
         {
-            Event::DiscoveryFailed.count();
+            self.proxy.host.meters.count(Event::DiscoveryFailed);
             limited!(error, error, "cannot apply a change of members");
         }
     }
@@ -59,15 +57,15 @@ impl Supervisor {
         let since = NotifyState::monotonic_usec_now();
         let _ = since.and_then(|since| sd_notify::notify(&[NotifyState::Reloading, since]));
         let result = self.load().await;
-        let current = self.live.current.load_full();
-        let mut reloads = self.live.reloads.lock();
+        let current = self.proxy.current.load_full();
+        let mut reloads = self.proxy.reloads.lock();
         reloads.error = result.err();
         if let Some(error) = &reloads.error {
-            Event::ReloadFailed.count();
+            self.proxy.host.meters.count(Event::ReloadFailed);
             tracing::error!(error, "the new config is refused; the old one keeps serving");
         } else {
-            Event::Reload.count();
-            reloads.loaded_at = unix_seconds();
+            self.proxy.host.meters.count(Event::Reload);
+            reloads.loaded_at = self.proxy.host.clock.unix_seconds();
             reloads.needs_restart = current.needs_restart(&self.first);
             current.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
             for setting in &reloads.needs_restart {
@@ -82,12 +80,12 @@ impl Supervisor {
         self.watched = Sources::default();
         let (flags, sources) = (self.flags.clone(), self.watched.clone());
         let mut config = off_thread(move || Config::load(&flags, &sources)).await?;
-        let serving = self.live.current.load_full();
+        let serving = self.proxy.current.load_full();
         if config.resolver.dns.nameservers == serving.config.resolver.dns.nameservers {
             config.resolver = serving.config.resolver.clone();
         }
         let config = Arc::new(config);
-        let members = self.members.follow(&config, Some(&serving)).await?;
+        let members = self.members.follow(&self.proxy.host, &config, Some(&serving)).await?;
         drop(serving);
         self.replace(config.clone(), members.found()).await?;
         members.adopt(&config);
@@ -96,20 +94,18 @@ impl Supervisor {
     }
 
     async fn replace(&mut self, config: Arc<Config>, found: Discovered) -> Result<(), String> {
-        let previous = self.live.current.load_full();
-        let basis = previous.clone();
-        let generation =
-            off_thread(move || Generation::build(config, Some(&basis), &found, Backing::Real))
-                .await?;
+        let previous = self.proxy.current.load_full();
+        let state = previous.state.clone();
+        let build =
+            move || Generation::build(state, config, Some(&previous), &found, Backing::Real);
+        let generation = off_thread(build).await?;
         let bound = self.bind(&generation.config)?;
-        let prepared = self.workers.prepare(&generation).await;
-        if prepared.is_ok() {
-            self.put_in_service(&generation, Some(&previous), bound);
+        let replaced = self.service.replace(&generation).await;
+        if replaced.is_ok() {
+            self.listen(&generation, bound);
         }
-        self.workers.tell(|| Order::Settle);
-        meter::prune();
         sys::give_back();
-        prepared
+        replaced
     }
 
     /// Opens the sockets of the listeners that are new.
@@ -134,25 +130,9 @@ impl Supervisor {
         .collect()
     }
 
-    pub(super) fn put_in_service(
-        &mut self,
-        generation: &Arc<Generation>,
-        previous: Option<&Generation>,
-        bound: Vec<(Address, Bound)>,
-    ) {
-        let kept: HashSet<_> = previous
-            .iter()
-            .flat_map(|it| &it.servers)
-            .map(|(health, _)| Arc::as_ptr(health))
-            .collect();
-        for (health, _) in
-            generation.servers.iter().filter(|(health, _)| !kept.contains(&Arc::as_ptr(health)))
-        {
-            spawn_local(keep(Arc::downgrade(health)));
-        }
-        warn_of_descriptors(generation, self.live.threads);
-        self.live.current.store(generation.clone());
-        generation.commit(previous);
+    /// Makes the listeners those of the generation that is now in service.
+    pub(super) fn listen(&mut self, generation: &Generation, bound: Vec<(Address, Bound)>) {
+        warn_of_descriptors(generation, self.proxy.threads);
         self.listeners.retain(|address, _| generation.config.listener(address).is_some());
         for listener in &generation.config.listeners {
             if let Err(error) = listener::set_mode(&listener.address, listener.mode) {
@@ -160,8 +140,12 @@ impl Supervisor {
             }
         }
         for (address, bound) in bound {
-            let serving =
-                listener::serve(bound, address.clone(), self.workers.clone(), self.live.clone());
+            let serving = listener::serve(
+                bound,
+                address.clone(),
+                self.service.workers.clone(),
+                self.proxy.clone(),
+            );
             self.listeners.insert(address, Task(spawn_local(serving)));
         }
     }

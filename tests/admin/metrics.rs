@@ -37,6 +37,26 @@ fn full_page() -> (Proxy, String) {
 }
 
 #[test]
+fn an_oversized_value_counts_as_an_error_of_its_own_command() {
+    let proxy = Proxy::start(EMBEDDED, "");
+    let (mut client, value) = (proxy.client(), "v".repeat(2 << 20));
+    for line in ["set k 0 0", "add k 0 0", "ms k"] {
+        let reply = client.ask(&format!("{line} {}\r\n{value}", value.len()));
+        assert_eq!(reply, "SERVER_ERROR object too large for cache");
+    }
+    assert_metrics(
+        &proxy,
+        &[
+            (r#"shuntly_requests_total{command="set",result="error"}"#, 2),
+            (r#"shuntly_requests_total{command="add",result="error"}"#, 1),
+            (r#"shuntly_route_requests_total{route="default",result="not_found"}"#, 0),
+        ],
+    );
+    assert_eq!(proxy.metric(r#"shuntly_requests_total{command="delete""#), 0.0);
+    assert_eq!([client.stat("cmd_set"), client.stat("delete_misses")], [3, 0]);
+}
+
+#[test]
 fn promtool_finds_nothing_wrong() {
     let (proxy, page) = full_page();
     proxy.write("page", &page);

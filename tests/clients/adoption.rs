@@ -12,7 +12,7 @@ use crate::support::{
 
 const KEYS: usize = 10_000;
 
-fn fleet() -> [Memcached; 5] {
+fn backends() -> [Memcached; 5] {
     [(); 5].map(|()| Memcached::start())
 }
 
@@ -57,7 +57,7 @@ fn assert_spread(servers: &[Memcached]) {
 #[test]
 fn php_in_libketama_mode() {
     for weights in [[1; 5], [1, 2, 3, 1, 5]] {
-        let servers = fleet();
+        let servers = backends();
         let weighted = || servers.iter().zip(weights);
         let list = String::from_iter(
             weighted().map(|(server, weight)| format!(" {}:{weight}", server.port)),
@@ -93,7 +93,7 @@ fn python_clients_that_share_a_placement_with_another() {
         ("PyMemcacheCache", "pymemcache"),
         ("ketama_weighted", "ketama"),
     ] {
-        let servers = fleet();
+        let servers = backends();
         let list = servers.each_ref().map(Memcached::address).join(" ");
         run(&format!("python3 fill.py {client} {KEYS} {list}"), &[]).done();
         let pool = format!("servers = {}\nplacement = {placement:?}", addresses(&servers));
@@ -159,7 +159,7 @@ fn swap_with_twemproxy(settings: &str, servers: &[String]) -> String {
 
 #[test]
 fn twemproxy_with_its_defaults() {
-    let servers = fleet();
+    let servers = backends();
     let entries = Vec::from_iter(servers.iter().map(|server| format!("{}:1", server.address())));
     let notes = swap_with_twemproxy("", &entries);
     assert!(!notes.contains("alpha"), "{notes}");
@@ -169,7 +169,7 @@ fn twemproxy_with_its_defaults() {
 #[test]
 fn twemproxy_with_names_weights_and_tags() {
     for (distribution, hash) in [("ketama", "murmur"), ("modula", "md5")] {
-        let servers = fleet();
+        let servers = backends();
         let suffixes = ["1 zulu", "3", "2 b", "1 alpha", "4"];
         let entries = servers
             .iter()

@@ -8,7 +8,7 @@ use crate::support::*;
 const WORKERS: usize = 16;
 
 /// One memcached, under this many loopback addresses.
-fn fleet(servers: u8) -> (Memcached, Vec<String>) {
+fn backends(servers: u8) -> (Memcached, Vec<String>) {
     let port = free_port();
     let addresses = Vec::from_iter((1..=servers).map(|n| format!("127.0.0.{n}:{port}")));
     (Memcached::on(port, &["-c", "4096", "-l", &addresses[1..].join(",")]), addresses)
@@ -44,7 +44,7 @@ fn ask_everywhere(proxy: &Proxy) -> (Vec<Client>, usize) {
 
 #[test]
 fn it_starts_the_workers_that_fit_and_says_what_to_raise() {
-    let (_server, servers) = fleet(100);
+    let (_server, servers) = backends(100);
     let proxy = start_with_1024_files(&config(&servers));
     let numbers = ["1024 open files", "16 workers with 100", "need 1728", "the 4 now running"];
     assert_says(&proxy.log(), &numbers);
@@ -57,7 +57,7 @@ fn it_starts_the_workers_that_fit_and_says_what_to_raise() {
 
 #[test]
 fn a_reload_past_the_limit_warns_and_locks_nobody_out() {
-    let (_server, servers) = fleet(100);
+    let (_server, servers) = backends(100);
     let proxy = start_with_1024_files(&config(&servers[..2]));
     assert!(!proxy.log().contains("open files"));
     change(&proxy, "shuntly.toml", &config(&servers));

@@ -58,10 +58,10 @@ fn namespace_1() {
     let server = Memcached::start();
     let proxy = proxy(&server, "route.namespace { pools.main }");
     proxy.client().set("user:42:name", "v");
-    let generation = server.client().get("shuntly:n1:user:42:").unwrap();
-    assert!(generation.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)));
+    let stamp = server.client().get("shuntly:n1:user:42:").unwrap();
+    assert!(stamp.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)));
     server.client().expect("mg shuntly:n1:user:42: s f t\r\n", "HD s12 f0 t-1\r\n");
-    assert_eq!(keys(&server), ["shuntly:n1:user:42:", &format!("user:42:{generation}:name")]);
+    assert_eq!(keys(&server), ["shuntly:n1:user:42:", &format!("user:42:{stamp}:name")]);
 
     let long =
         format!("{:k<128}#d1#G3rlqbVPAuelXlmvQVyWXayDGDq_Kka1qveykUT0ftI", "n:AAAAAAAAAAAA:");

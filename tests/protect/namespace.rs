@@ -1,4 +1,4 @@
-//! `route.namespace`: drops, evictions and the generations that a proxy remembers.
+//! `route.namespace`: drops, evictions and the stamps that a proxy remembers.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -33,7 +33,7 @@ fn a_drop_is_one_delete_and_takes_just_its_namespace() {
             kept.iter().for_each(|key| assert!(reader.get(key).is_some()));
         }
     }
-    assert_eq!(proxy.metric("shuntly_near_hits_total"), 0.0, "generations are not near copies");
+    assert_eq!(proxy.metric("shuntly_near_hits_total"), 0.0, "stamps are not near copies");
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn other_proxies_follow_a_drop_within_cache_for() {
 }
 
 #[test]
-fn an_evicted_generation_brings_nothing_back() {
+fn an_evicted_stamp_brings_nothing_back() {
     let server = Memcached::start();
     let proxy = proxy(&server, BRIEF);
     let mut client = proxy.client();
@@ -73,7 +73,7 @@ fn an_evicted_generation_brings_nothing_back() {
 }
 
 #[test]
-fn a_write_is_not_lost_to_a_generation_that_the_proxy_remembers() {
+fn a_write_is_not_lost_to_a_stamp_that_the_proxy_remembers() {
     let server = Memcached::start();
     let (behind, ahead) = (proxy(&server, LASTING), proxy(&server, LASTING));
     for (write, value) in [("set n:k 0 0 5\r\nthird", Some("third")), ("delete n:k", None)] {
@@ -88,7 +88,7 @@ fn a_write_is_not_lost_to_a_generation_that_the_proxy_remembers() {
 }
 
 #[test]
-fn flush_all_leaves_no_proxy_writing_under_the_old_generation() {
+fn flush_all_leaves_no_proxy_writing_under_the_old_stamp() {
     let server = Memcached::start();
     let [flusher, other] = [(); 2].map(|()| proxy(&server, LASTING));
     for (writer, reader) in [(&flusher, &other), (&other, &flusher)] {

@@ -4,7 +4,35 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::relay::Fault;
 use crate::rig::{A, B, C, Rig, assert_fails};
-use crate::support::{Client, Memcached, Proxy, free_port, wait_until};
+use crate::support::{Client, Memcached, Proxy, addresses, free_port, wait_until};
+
+#[test]
+fn a_copy_that_refuses_a_write_does_not_count_towards_min_writes() {
+    let (big, small) = (Memcached::start(), Memcached::on(free_port(), &["-I", "512k"]));
+    let toml = format!(
+        "[pools.big]\nservers = {}\n[pools.small]\nservers = {}\n",
+        addresses([&big]),
+        addresses([&small])
+    );
+    let (value, fewer) =
+        (vec![b'v'; 600_000], "SERVER_ERROR fewer copies than min_writes took the write");
+    for (copies, expected) in [
+        ("pools.big, pools.small, min_writes = 2", fewer),
+        ("pools.small, pools.big, min_writes = 2", fewer),
+        ("pools.big, route.miss(), min_writes = 2", fewer),
+        ("pools.small, pools.big", "STORED"),
+        ("pools.small, pools.small", "SERVER_ERROR object too large for cache"),
+    ] {
+        let proxy = Proxy::start(&toml, &format!("return route.replicate {{ {copies} }}"));
+        let mut client = proxy.client();
+        assert_eq!(client.set("k", &value), expected, "{copies}");
+        if expected == fewer && copies.starts_with("pools.big") {
+            big.client().ask("delete k");
+            client.send([b"add k 0 0 600000\r\n", &value[..], b"\r\n"].concat());
+            assert_eq!(client.line(), fewer, "{copies}");
+        }
+    }
+}
 
 #[test]
 fn prefix_takes_the_longest_match() {

@@ -5,12 +5,12 @@
 //! not their timing. `scripts/soak` runs the long form.
 
 mod dialects;
-mod fleet;
 mod ledger;
 mod loss;
 #[allow(dead_code)]
 #[path = "../wire/packet.rs"]
 mod packet;
+mod rig;
 #[path = "../support/mod.rs"]
 mod support;
 mod traffic;
@@ -20,7 +20,7 @@ use std::thread::{ScopedJoinHandle, sleep};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use fleet::{FAULTS, Fleet};
+use rig::{FAULTS, Rig};
 use traffic::Protocol::{self, Binary, Classic, Meta, Udp};
 use traffic::Traffic;
 
@@ -73,7 +73,7 @@ fn setting(name: &str, default: u64) -> u64 {
 
 /// Inflicts rounds of every fault in random order, with a sample after each, until the time is
 /// up or a client has found something wrong.
-fn torment(fleet: &mut Fleet, mut rng: Rng, is_spoilt: impl Fn() -> bool) -> Vec<Sample> {
+fn torment(rig: &mut Rig, mut rng: Rng, is_spoilt: impl Fn() -> bool) -> Vec<Sample> {
     let (start, length) = (Instant::now(), Duration::from_secs(setting("SOAK_SECONDS", 12)));
     let (mut samples, mut faults) = (Vec::new(), FAULTS);
     let (mut minutes, mut printed) = (0, 0);
@@ -81,14 +81,14 @@ fn torment(fleet: &mut Fleet, mut rng: Rng, is_spoilt: impl Fn() -> bool) -> Vec
     {
         rng.shuffle(&mut faults);
         for fault in faults {
-            fleet.inflict(fault);
+            rig.inflict(fault);
             sleep(Duration::from_millis(rng.u64(..200)));
-            let process = &fleet.proxy.process;
+            let process = &rig.proxy.process;
             let (resident_kib, descriptors) = (process.kib("VmRSS"), process.descriptors());
             samples.push(Sample { resident_kib, descriptors });
             if start.elapsed().as_secs() / 60 > minutes {
                 minutes += 1;
-                let stores = fleet.proxy.metric("shuntly_store_allocated_bytes") / 1024.0;
+                let stores = rig.proxy.metric("shuntly_store_allocated_bytes") / 1024.0;
                 let when = format!("minute {minutes}, with {stores:.0} KiB given to stores");
                 Sample::median(&samples[printed..]).print(&when);
                 printed = samples.len();
@@ -111,7 +111,7 @@ fn assert_flat(samples: &[Sample]) {
 }
 
 /// Runs the clients for as long as the faults last.
-fn soak(fleet: &mut Fleet, rng: Rng, clients: &mut [Traffic]) -> Vec<Sample> {
+fn soak(rig: &mut Rig, rng: Rng, clients: &mut [Traffic]) -> Vec<Sample> {
     let is_over = &AtomicBool::new(false);
     std::thread::scope(|scope| {
         let threads = Vec::from_iter(clients.iter_mut().map(|client| {
@@ -124,7 +124,7 @@ fn soak(fleet: &mut Fleet, rng: Rng, clients: &mut [Traffic]) -> Vec<Sample> {
         }));
         // On a thread of its own, so that the clients are stopped even if it panics.
         let is_spoilt = move || threads.iter().any(ScopedJoinHandle::is_finished);
-        let samples = scope.spawn(move || torment(fleet, rng, is_spoilt)).join();
+        let samples = scope.spawn(move || torment(rig, rng, is_spoilt)).join();
         is_over.store(true, SeqCst);
         samples.unwrap()
     })
@@ -135,27 +135,27 @@ fn mixed_traffic_through_faults_gets_no_wrong_reply_and_memory_stays_flat() {
     let seed = setting("SOAK_SEED", 1);
     println!("SOAK_SEED={seed}");
     let mut rng = Rng::with_seed(seed);
-    let mut fleet = Fleet::start(rng.fork());
-    let port = fleet.proxy.port;
+    let mut rig = Rig::start(rng.fork());
+    let port = rig.proxy.port;
     let client = |(owner, protocol)| Traffic::new(protocol, port, owner, rng.fork());
     let mut clients = Vec::from_iter(CLIENTS.into_iter().enumerate().map(client));
     clients.iter_mut().for_each(Traffic::fill);
 
-    let samples = soak(&mut fleet, rng, &mut clients);
+    let samples = soak(&mut rig, rng, &mut clients);
 
-    fleet.await_recovery();
+    rig.await_recovery();
     for client in clients {
         println!("{}", client.summary());
         assert!(client.has_done_everything(), "some kind of traffic never happened");
     }
     for series in MUST_RISE {
-        let count = fleet.proxy.metric(series);
+        let count = rig.proxy.metric(series);
         println!("{series} {count}");
         assert!(count > 0.0, "{series} never rose");
     }
     assert_flat(&samples);
-    fleet.await_metric("shuntly_connections", |connections| connections == 0.0);
-    fleet.await_metric("shuntly_buffer_bytes", |bytes| bytes < 1e6);
-    assert_eq!(fleet.proxy.metric("shuntly_lua_errors_total"), 0.0);
-    assert!(!fleet.proxy.log().contains("panicked"));
+    rig.await_metric("shuntly_connections", |connections| connections == 0.0);
+    rig.await_metric("shuntly_buffer_bytes", |bytes| bytes < 1e6);
+    assert_eq!(rig.proxy.metric("shuntly_lua_errors_total"), 0.0);
+    assert!(!rig.proxy.log().contains("panicked"));
 }

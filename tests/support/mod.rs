@@ -7,6 +7,7 @@
 #![allow(dead_code)]
 
 pub mod network;
+pub mod twemproxy;
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};

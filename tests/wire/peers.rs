@@ -1,11 +1,9 @@
 //! In front of servers other than a plain, current memcached.
 
-use std::net::TcpStream;
-use std::process::Command;
-
 use crate::recording::{Recording, assert_blameless, strict};
 use crate::setup::{EMBEDDED, check};
-use crate::support::{Client, Memcached, Process, Proxy, free_port, wait_until};
+use crate::support::twemproxy::Twemproxy;
+use crate::support::{Client, Memcached, Proxy, free_port, wait_until};
 
 const LACKS: &str = "SERVER_ERROR the server does not support this command or key|";
 
@@ -89,31 +87,7 @@ fn a_hang_up_on_flush_all_is_a_refusal_and_spares_the_shared_connection() {
     assert_blameless(&proxy);
 }
 
-struct Twemproxy {
-    process: Process,
-    port: u16,
-    servers: String,
-}
-
 impl Twemproxy {
-    fn over(servers: &[&Memcached]) -> Self {
-        let servers = servers.iter().map(|it| format!("   - {}:1\n", it.address())).collect();
-        Self::on(free_port(), servers)
-    }
-
-    fn on(port: u16, servers: String) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let yaml = format!("main:\n  listen: 127.0.0.1:{port}\n  hash: md5\n  servers:\n{servers}");
-        std::fs::write(folder.path().join("config"), yaml).unwrap();
-        let mut command = Command::new("nutcracker");
-        // Debian puts it outside an ordinary user's path.
-        command.env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()));
-        command.args(["-a", "127.0.0.1", "-s", &free_port().to_string()]).current_dir(&folder);
-        let process = Process::spawn(command.args(["-c", "config", "-o", "log", "-p", "pid"]));
-        wait_until("twemproxy listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-        Self { process, port, servers }
-    }
-
     fn proxy(&self) -> Proxy {
         strict(&format!("127.0.0.1:{}", self.port), "")
     }

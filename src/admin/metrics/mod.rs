@@ -9,26 +9,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use self::exposition::Exposition;
 use crate::buffer;
-use crate::generation::{Generation, Live};
-use crate::meter::{Counter, Event, Meter, Outcome, POOLS, ROUTES, Reading, SCRIPTED, Traffic};
+use crate::generation::{Generation, Proxy};
+use crate::meter::{Counter, Event, Meter, Meters, Outcome, Reading, Traffic};
 use crate::pool::{Health, Pool};
 use crate::protocol::Command;
 
-pub fn render(live: &Live) -> String {
-    let (mut out, generation) = (Exposition::new(), live.current.load_full());
-    clients(&out);
-    routes(&mut out);
-    pools(&mut out, &generation);
+pub fn render(proxy: &Proxy) -> String {
+    let (mut out, generation) = (Exposition::new(), proxy.current.load_full());
+    let meters = &proxy.host.meters;
+    clients(&out, meters);
+    routes(&mut out, meters);
+    pools(&mut out, meters, &generation);
     servers(&out, &generation);
     generation.stores().for_each(|(pool, it)| store::report(&out, pool, it));
-    events(&out);
-    config(&out, live, &generation);
-    process::report(&mut out);
+    events(&out, meters);
+    config(&out, proxy, &generation);
+    process::report(&mut out, &proxy.host.clock);
     out.finish()
 }
 
-fn clients(out: &Exposition) {
-    let traffic = Traffic::read();
+fn clients(out: &Exposition, meters: &Meters) {
+    let traffic = Traffic::read(meters);
     for (command, counts) in Command::ALL.into_iter().zip(traffic.requests) {
         for ((outcome, result), count) in Outcome::ALL.into_iter().zip(counts) {
             if count > 0 || is_usual(command, outcome) {
@@ -76,8 +77,8 @@ fn is_usual(command: Command, outcome: Outcome) -> bool {
     }
 }
 
-fn routes(out: &mut Exposition) {
-    let mut readings = ROUTES.sum(Meter::add_to);
+fn routes(out: &mut Exposition, meters: &Meters) {
+    let mut readings = meters.routes.sum(Meter::add_to);
     // A script may have thousands of prefixes, most of them idle.
     readings.retain(|_, reading| reading.outcomes.iter().any(|&count| count > 0));
     outcomes(
@@ -95,8 +96,8 @@ fn routes(out: &mut Exposition) {
     );
 }
 
-fn pools(out: &mut Exposition, generation: &Generation) {
-    let mut readings = POOLS.sum(Meter::add_to);
+fn pools(out: &mut Exposition, meters: &Meters, generation: &Generation) {
+    let mut readings = meters.pools.sum(Meter::add_to);
     readings.retain(|name, _| generation.pool(name).is_some());
     outcomes(
         out,
@@ -193,11 +194,11 @@ fn server_counters(out: &Exposition, health: &Health) {
     }
 }
 
-fn events(out: &Exposition) {
+fn events(out: &Exposition, meters: &Meters) {
     for &(event, name, help) in Event::ALL {
-        out.counter(name, &[], event.total(), help);
+        out.counter(name, &[], meters.total(event), help);
     }
-    for (name, total) in SCRIPTED.sum(Counter::add_to) {
+    for (name, total) in meters.scripted.sum(Counter::add_to) {
         out.counter(
             "shuntly_script_events_total",
             &[("name", name.as_str())],
@@ -207,8 +208,8 @@ fn events(out: &Exposition) {
     }
 }
 
-fn config(out: &Exposition, live: &Live, generation: &Generation) {
-    let reloads = live.reloads.lock().clone();
+fn config(out: &Exposition, proxy: &Proxy, generation: &Generation) {
+    let reloads = proxy.reloads.lock().clone();
     for (name, value, help) in [
         (
             "shuntly_config_ok",

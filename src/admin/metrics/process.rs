@@ -1,25 +1,19 @@
 //! The `process_*` series that every Prometheus client reports.
 
-use std::sync::LazyLock;
-
 use procfs::ProcResult;
 use procfs::process::Process;
 use rustix::process::{Resource, getrlimit};
 
 use super::exposition::Exposition;
-use crate::clock;
+use crate::clock::Clock;
 
-/// Worked out once, so that a step of the wall clock does not look like a restart.
-static STARTED: LazyLock<u64> =
-    LazyLock::new(|| clock::unix_time().saturating_sub(clock::uptime()).as_secs());
-
-pub fn report(out: &mut Exposition) {
+pub fn report(out: &mut Exposition, clock: &Clock) {
     // A sandbox may hide /proc, which should cost only these series.
     let _ = report_procfs(out);
     out.gauge(
         "process_start_time_seconds",
         &[],
-        *STARTED,
+        clock.started().as_secs(),
         "When the process started, in Unix time.",
     );
     if let Some(most) = getrlimit(Resource::Nofile).current {

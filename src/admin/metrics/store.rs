@@ -20,7 +20,7 @@ pub fn report(out: &Exposition, pool: &str, store: &Store) {
     }
     for (name, total, help) in [
         ("shuntly_store_writes_total", stats.total_items, "Items stored."),
-        ("shuntly_store_evictions_total", stats.evictions, "Live items removed to make room."),
+        ("shuntly_store_evictions_total", stats.evictions, "Proxy items removed to make room."),
         (
             "shuntly_store_unfetched_evictions_total",
             stats.evicted_unfetched,
@@ -76,7 +76,7 @@ fn class_counters(out: &Exposition, labels: Labels<'_>, class: &ClassStats) {
         (
             "shuntly_store_class_evictions_total",
             class.counters.evicted,
-            "Live items removed to make room.",
+            "Proxy items removed to make room.",
         ),
         (
             "shuntly_store_class_ttl_evictions_total",

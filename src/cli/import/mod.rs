@@ -9,7 +9,7 @@ use serde_norway::Mapping;
 
 use self::pool::{Pool, scalar};
 use crate::config::Config;
-use crate::generation::{Backing, Discovered, Generation};
+use crate::generation::Generation;
 
 /// twemproxy leaves the size of a value to the server. This is the most that fits the default
 /// `buffer_memory`.
@@ -70,9 +70,7 @@ pub fn twemproxy(yaml: &str) -> Result<Imported, String> {
 
 /// What `shuntly check` does.
 fn check(toml: &str) -> Result<(), String> {
-    let built = Config::from_text(toml).and_then(|config| {
-        Generation::build(config.into(), None, &Discovered::new(), Backing::Real)
-    });
+    let built = Config::from_text(toml).and_then(|config| Generation::offline(config.into()));
     built.map(drop).map_err(|cause| format!("shuntly would refuse it: {cause:?}"))
 }
 

@@ -45,7 +45,8 @@ pub(super) struct Conversation<'a> {
 
 impl<'a> Conversation<'a> {
     pub fn new(link: &'a Shared, stream: Stream, dialect: Dialect) -> Self {
-        let (decoder, deadline) = (Decoder::new(dialect), Deadline::new(link.remote.timeout));
+        let (decoder, deadline) =
+            (Decoder::new(dialect), Deadline::new(link.health.host.clock, link.remote.timeout));
         Self { link, stream, input: Input::default(), decoder, deadline, is_blocked: false }
     }
 
@@ -66,7 +67,7 @@ impl<'a> Conversation<'a> {
     /// Ready once the connection has failed, or is no longer needed.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         let queue = &mut *self.link.queue.borrow_mut();
-        let now = Time::now();
+        let now = self.link.health.host.clock.now();
         self.read(cx, queue, now)?;
         self.write(cx, queue, now)?;
         if !queue.paused.is_empty() && !self.link.is_over(queue, 1) {

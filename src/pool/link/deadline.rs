@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::Sleep;
 
-use crate::clock::Time;
+use crate::clock::{Clock, Time};
 use crate::pool::patience::TICKS;
 use crate::protocol::Cause;
 
@@ -20,6 +20,7 @@ const MOST_TIMEOUTS: u32 = 4;
 const MOST_PAUSES: u32 = 4;
 
 pub(super) struct Deadline {
+    clock: Clock,
     timeout: Duration,
     timer: Pin<Box<Sleep>>,
     due: Time,
@@ -31,10 +32,11 @@ pub(super) struct Deadline {
 }
 
 impl Deadline {
-    pub fn new(timeout: Duration) -> Self {
+    pub fn new(clock: Clock, timeout: Duration) -> Self {
         let never = Time::default();
-        let timer = Box::pin(tokio::time::sleep_until(never.instant()));
+        let timer = Box::pin(tokio::time::sleep_until(clock.instant(never)));
         Self {
+            clock,
             timeout,
             timer,
             due: never,
@@ -86,7 +88,7 @@ impl Deadline {
                 return Err(Cause::Busy);
             }
             self.due = earlier(now + tick, earlier(silent, overdue));
-            self.timer.as_mut().reset(self.due.instant());
+            self.timer.as_mut().reset(self.clock.instant(self.due));
             if self.timer.as_mut().poll(cx).is_ready() {
                 // Time has passed since the last read; look again before judging.
                 cx.waker().wake_by_ref();

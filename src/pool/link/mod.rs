@@ -52,14 +52,14 @@ impl Link {
         &self,
         request: &Request,
         mailbox: &Rc<Mailbox>,
-        ticket: u32,
+        number: u32,
         now: Time,
     ) -> Option<Reply> {
-        self.push(Order::Request(request), Owner::new(mailbox, ticket, now))
+        self.push(Order::Request(request), Owner::new(mailbox, number, now))
     }
 
     pub fn flush_all(&self, delay: i32, mailbox: &Rc<Mailbox>) -> Option<Reply> {
-        self.push(Order::Flush(delay), Owner::new(mailbox, 0, Time::now()))
+        self.push(Order::Flush(delay), Owner::new(mailbox, 0, self.0.health.host.clock.now()))
     }
 
     /// Whether it is full, but not so full that it refuses requests.
@@ -109,7 +109,7 @@ impl Drop for Link {
 /// Runs while there is a connection, or a request that needs one.
 async fn run(link: Rc<Shared>) {
     while !link.queue.borrow().held.is_empty() {
-        match link.remote.connect().await {
+        match link.remote.connect(&*link.health.host.network).await {
             Ok(connection) => link.serve(connection).await,
             Err(error) => {
                 // Running out of descriptors is not the server's fault.

@@ -26,7 +26,7 @@ impl Order<Request> {
 
 pub(super) struct Owner {
     mailbox: Rc<Mailbox>,
-    ticket: u32,
+    number: u32,
     pub writes: bool,
     /// Where the request starts in the connection's byte stream.
     pub offset: u64,
@@ -35,13 +35,13 @@ pub(super) struct Owner {
 
 impl Owner {
     #[inline]
-    pub fn new(mailbox: &Rc<Mailbox>, ticket: u32, queued: Time) -> Self {
-        Self { mailbox: mailbox.clone(), ticket, writes: false, offset: 0, queued }
+    pub fn new(mailbox: &Rc<Mailbox>, number: u32, queued: Time) -> Self {
+        Self { mailbox: mailbox.clone(), number, writes: false, offset: 0, queued }
     }
 
     #[inline]
     pub fn post(self, reply: Reply) {
-        self.mailbox.post(self.ticket, reply);
+        self.mailbox.post(self.number, reply);
     }
 }
 

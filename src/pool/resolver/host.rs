@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// After this, a first lookup by the system may be waiting for an AAAA reply that was dropped.
 const OVERDUE: Duration = Duration::from_secs(1);
 
-pub struct Host {
+pub struct HostName {
     name: String,
     resolver: Arc<Resolver>,
     state: watch::Sender<State>,
@@ -45,7 +45,7 @@ impl State {
     }
 }
 
-impl Host {
+impl HostName {
     pub(super) fn new(name: String, resolver: Arc<Resolver>) -> Self {
         Self { name, resolver, state: watch::Sender::default() }
     }

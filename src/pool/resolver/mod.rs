@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 pub use dns::{Dns, Unresolved};
-pub use host::Host;
+pub use host::HostName;
 
 /// Each lookup by the system takes a thread, for as long as the name servers are silent.
 const MOST_THREADS: usize = 32;
 
 pub struct Resolver {
     pub dns: Dns,
-    hosts: Mutex<HashMap<String, Weak<Host>>>,
+    hosts: Mutex<HashMap<String, Weak<HostName>>>,
     threads: Arc<Semaphore>,
     has_moved: AtomicBool,
 }
@@ -38,11 +38,11 @@ impl Resolver {
     }
 
     /// The name's addresses are remembered for as long as this is held. Nothing is asked yet.
-    pub fn host(self: &Arc<Self>, name: &str) -> Arc<Host> {
+    pub fn host(self: &Arc<Self>, name: &str) -> Arc<HostName> {
         let mut hosts = self.hosts.lock();
         let known = hosts.entry(name.into()).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let host = Arc::new(Host::new(name.into(), self.clone()));
+            let host = Arc::new(HostName::new(name.into(), self.clone()));
             *known = Arc::downgrade(&host);
             host
         })
@@ -50,7 +50,7 @@ impl Resolver {
 
     /// Starts the lookups that are due, so that a connection seldom waits for one.
     pub fn refresh(&self) {
-        self.hosts.lock().retain(|_, host| host.upgrade().map(Host::refresh).is_some());
+        self.hosts.lock().retain(|_, host| host.upgrade().map(HostName::refresh).is_some());
     }
 
     /// Whether some host has left all its former addresses since the last call.

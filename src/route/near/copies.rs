@@ -8,76 +8,112 @@ use sha2::{Digest, Sha256};
 use crate::buffer::{Bytes, may_copy};
 use crate::clock::Time;
 use crate::protocol::{Key, MAX_KEY, Reply, Request};
+use crate::route::changes::Changes;
 use crate::store::{Item, Store};
 
-/// A copy starts with three words: its stamp, when it was asked for, and when the item expires.
-const HEADER: usize = 24;
+/// A copy starts with four words: its moment, when it was asked for, when the item expires, and how
+/// many sources it has. Those follow, a word each, and then the value.
+const HEADER: usize = 4;
+const WORD: usize = 8;
+const NEVER: u64 = 0;
+const UNKNOWN: u64 = u64::MAX;
 
-/// The copies that one `near` route keeps.
-#[derive(Clone)]
+/// The copies that one route keeps.
 pub struct Copies {
     pub store: Arc<Store>,
-    /// Keeps apart routes that share a store but not their servers.
-    pub identity: u64,
+    pub ttl: Duration,
+}
+
+/// How a reply came about.
+pub struct Read {
+    pub asked: Time,
+    /// The same instant in [`Changes`].
+    pub moment: u64,
+    pub sources: Vec<u64>,
+}
+
+/// A copy that may be served.
+pub struct Found {
+    pub reply: Reply,
+    sources: Bytes,
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    bytes.as_chunks::<WORD>().0.iter().map(|word| u64::from_le_bytes(*word))
+}
+
+impl Found {
+    pub fn sources(&self) -> impl Iterator<Item = u64> {
+        words(&self.sources)
+    }
+}
+
+/// A copy's key in the store. Equal keys under different `owner`s are different items.
+pub fn name(owner: u64, key: &Key) -> Bytes {
+    match WORD + key.len() <= MAX_KEY {
+        true => Bytes::concat(&[&owner.to_le_bytes(), key]),
+        false => Bytes::concat(&[&(!owner).to_le_bytes(), &Sha256::digest(&key[..])]),
+    }
 }
 
 impl Copies {
-    pub(super) fn name(&self, key: &Key) -> Bytes {
-        let identity = self.identity.to_le_bytes();
-        match identity.len() + key.len() <= MAX_KEY {
-            true => Bytes::concat(&[&identity, key]),
-            false => Bytes::concat(&[&(!self.identity).to_le_bytes(), &Sha256::digest(&key[..])]),
-        }
-    }
-
-    /// The copy, if it bears the stamp and is younger than `ttl`, whichever route kept it.
-    pub(super) fn get(
+    /// The copy, if it is younger than `ttl`, none of its sources has changed, and it holds all
+    /// that the request asks for.
+    pub fn get(
         &self,
+        name: &[u8],
         request: &Request,
-        stamp: u64,
-        ttl: Duration,
+        changes: &Changes,
         now: Time,
-    ) -> Option<Reply> {
-        let name = self.name(&request.key);
-        let mut entry = self.store.entry(&name, now.seconds());
+    ) -> Option<Found> {
+        let mut entry = self.store.entry(name, now.seconds());
         let item = entry.item().filter(|item| item.cas != 0 || !request.wants_token)?;
         let copy = may_copy(item.len).then(|| entry.copy_value(&item))?;
-        let word = |at: usize| Some(u64::from_le_bytes(*copy.get(at * 8..)?.first_chunk()?));
-        let (stamped, asked, expires) = (word(0)?, Time(word(1)?), Time(word(2)?));
-        let left = (expires.0 != 0).then(|| expires.micros_since(now));
+        let mut header = words(&copy);
+        let (moment, asked, expires) = (header.next()?, Time(header.next()?), header.next()?);
+        let start = (header.next()? as usize).checked_add(HEADER)?.checked_mul(WORD)?;
+        let sources = (start <= item.len).then(|| copy.slice(HEADER * WORD..start))?;
+        let left = (![NEVER, UNKNOWN].contains(&expires)).then(|| Time(expires).micros_since(now));
         // Servers count whole seconds, so the item may expire up to one sooner than they say.
         let may_have_expired = left.is_some_and(|micros| micros <= 1_000_000);
-        if stamped != stamp || may_have_expired || ttl.is_zero() || now >= asked + ttl {
+        if may_have_expired
+            || self.ttl.is_zero()
+            || now >= asked + self.ttl
+            || (expires == UNKNOWN && request.needs_ttl())
+            || changes.any_since(moment, words(&sources))
+        {
             return None;
         }
         entry.bump();
-        Some(Reply {
+        let reply = Reply {
             cas: item.cas,
             ttl: left.map(|micros| micros.div_ceil(1_000_000) as u32),
+            lacks_ttl: expires == UNKNOWN,
             fetched: true,
-            ..Reply::hit(copy.slice(HEADER..item.len), item.flags)
-        })
+            ..Reply::hit(copy.slice(start..item.len), item.flags)
+        };
+        Some(Found { reply, sources })
     }
 
-    /// Keeps what a read that began at `asked` found.
-    pub(super) fn put(&self, key: &Key, found: &Reply, stamp: u64, ttl: Duration, asked: Time) {
-        let (name, now) = (self.name(key), Time::now());
-        if now < asked + ttl && self.store.fits(name.len(), HEADER + found.data().len()) {
+    pub fn put(&self, name: &[u8], found: &Reply, read: &Read, now: Time) {
+        let expires = match found.ttl {
+            _ if found.lacks_ttl => UNKNOWN,
+            Some(seconds) => (read.asked + Duration::from_secs(seconds.into())).0,
+            None => NEVER,
+        };
+        let header = [read.moment, read.asked.0, expires, read.sources.len() as u64];
+        let head =
+            Vec::from_iter(header.iter().chain(&read.sources).flat_map(|it| it.to_le_bytes()));
+        let end = read.asked + self.ttl;
+        if now < end && self.store.fits(name.len(), head.len() + found.data().len()) {
             let item = Item {
                 flags: found.flags,
-                expires: (asked + ttl).seconds().saturating_add(1),
+                expires: end.seconds().saturating_add(1),
                 cas: found.cas,
                 last_access: now.seconds(),
                 ..Item::default()
             };
-            let expires = found.ttl.map(|seconds| asked + Duration::from_secs(seconds.into()));
-            let header = [stamp, asked.0, expires.unwrap_or_default().0].map(u64::to_le_bytes);
-            let mut entry = self.store.entry(&name, now.seconds());
-            entry.put(&item, &[header.as_flattened(), found.data()]);
+            self.store.entry(name, now.seconds()).put(&item, &[&head, found.data()]);
         }
-    }
-
-    pub(super) fn remove(&self, key: &Key) {
-        self.store.entry(&self.name(key), Time::now().seconds()).remove();
     }
 }

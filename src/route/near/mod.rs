@@ -2,11 +2,10 @@
 //!
 //! - A plain read is served from its copy. Concurrent misses make one request, on any worker.
 //! - `gets` and other reads that ask for a token or change the item bypass the copy.
-//! - Any write removes the copy and spoils a fill in flight.
+//! - Writes pass. Any write ends the copy and spoils a fill in flight, through `route::changes`.
 
 mod copies;
 mod shared;
-mod watch;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,37 +13,53 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use copies::Copies;
-pub use watch::Watch;
-use xxhash_rust::xxh3::xxh3_64;
+pub(super) use shared::Shared;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use self::shared::Shared;
-use self::watch::write_through;
-use super::flight::{Flights, Lead, Role};
-use super::overlap::{self, Scope, Ticket};
-use super::{Answer, Context, Node, Origin, Plan, Route, Walk, unlabelled};
+use self::copies::{Copies, Found, Read};
+use super::changes::Sources;
+use super::flight::{Lead, Role};
+use super::{Answer, Context, Node, Origin, Plan, ProxyState, Route, Traits, Walk, unlabelled};
+use crate::buffer::Bytes;
 use crate::clock::Time;
-use crate::meter::{Event, Sampler};
+use crate::meter::{Event, Sampler, Stride};
 use crate::protocol::{Command, Key, Reply, Request};
+use crate::store::Store;
 
 /// With `only_hot`, a key is kept from this many reads in about two seconds.
 const HOT: u32 = 16;
 /// A fill ends within its servers' timeouts, but a script can lead a read into its own flight.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-static READS: Sampler = Sampler::new();
-static FILLS: Flights<Arc<Shared>> = Flights::new();
-
 pub struct Near {
-    pub child: Rc<Node>,
-    pub copies: Copies,
-    pub ttl: Duration,
-    pub only_hot: bool,
+    child: Rc<Node>,
+    identity: u64,
+    copies: Copies,
+    only_hot: bool,
+    stride: Stride,
 }
 
 impl Near {
+    /// `identity` stands for the child: the same on every worker, and different for any other route.
+    pub fn new(
+        proxy: &ProxyState,
+        child: Rc<Node>,
+        identity: u64,
+        store: Arc<Store>,
+        ttl: Duration,
+        only_hot: bool,
+    ) -> Self {
+        proxy.changes.start();
+        let stride = Stride::new(proxy.host.random().u64(..));
+        Self { child, identity, copies: Copies { store, ttl }, only_hot, stride }
+    }
+
+    pub(super) fn ttl(&self) -> Duration {
+        self.copies.ttl
+    }
+
     /// A binary get is served although it carries a token: a stale one only fails a `cas`, which
-    /// removes the copy.
+    /// ends the copy.
     fn serves(request: &Request) -> bool {
         let wants_value = request.meta.verb.is_none() || request.meta.has(b'v');
         request.command == Command::Get
@@ -53,124 +68,136 @@ impl Near {
             && !request.meta.has(b'C')
     }
 
-    /// Changes with all that can change a read's answer without a write to its key.
     #[inline]
-    fn stamp(&self, origin: &Origin) -> u64 {
-        let below = &self.child.traits;
-        let drops = if below.drops_namespaces || below.scripted { overlap::drops() } else { 0 };
-        let listener = if below.forks { xxh3_64(origin.listener.as_bytes()) } else { 0 };
-        listener.wrapping_add(drops + overlap::flushes())
+    fn name(&self, key: &Key, origin: &Origin) -> Bytes {
+        let owner = match self.child.traits.forks {
+            true => xxh3_64_with_seed(origin.listener.as_bytes(), self.identity),
+            false => self.identity,
+        };
+        copies::name(owner, key)
     }
 
-    #[inline]
-    fn copy(&self, request: &Request, origin: &Origin, now: Time) -> Option<Reply> {
-        self.copies.get(request, self.stamp(origin), self.ttl, now)
-    }
-
-    fn hit(&self, request: &Request, origin: &Origin, now: Time) -> Option<Reply> {
-        let copy = self.copy(request, origin, now)?;
-        Event::NearHit.count();
-        if self.only_hot && fastrand::u32(..Sampler::STRIDE) == 0 {
-            READS.record(&request.key, Sampler::STRIDE, now);
+    fn hit(
+        &self,
+        request: &Request,
+        proxy: &ProxyState,
+        origin: &Origin,
+        now: Time,
+    ) -> Option<Found> {
+        let copy =
+            self.copies.get(&self.name(&request.key, origin), request, &proxy.changes, now)?;
+        proxy.host.meters.count(Event::NearHit);
+        if self.only_hot && self.stride.takes_sample() {
+            proxy.near_reads.record(&request.key, Sampler::STRIDE, now);
         }
         Some(copy)
     }
 
     async fn read(&self, request: &Request, context: &Context) -> Reply {
-        if let Some(copy) = self.hit(request, &context.journey.origin, Time::now()) {
-            return copy;
+        let (proxy, now) = (context.proxy(), context.now());
+        if let Some(copy) = self.hit(request, proxy, &context.journey.origin, now) {
+            context.note_sources(copy.sources());
+            return copy.reply;
         }
-        Event::NearMiss.count();
-        match !self.only_hot || READS.record(&request.key, 1, Time::now()) >= HOT {
-            true => self.fetch(request, context).await,
+        context.count(Event::NearMiss);
+        match !self.only_hot || proxy.near_reads.record(&request.key, 1, now) >= HOT {
+            true => self.recall(request, context).await,
             false => self.child.call(request, context).await,
         }
     }
 
-    /// A read that counts no event, for a route that keeps its own records near.
+    /// A read that counts no event, so a route that keeps its own records near can use it too.
     pub(super) async fn recall(&self, request: &Request, context: &Context) -> Reply {
-        match self.copy(request, &context.journey.origin, Time::now()) {
-            Some(copy) => copy,
-            None => self.fetch(request, context).await,
+        let name = &self.name(&request.key, &context.journey.origin);
+        if let Some(copy) = self.copy(name, request, context) {
+            return copy;
         }
-    }
-
-    /// Removes the copy and spoils a fill in flight, as a write would.
-    pub(super) async fn forget(&self, key: &Key, context: &Context) {
-        let _write = Scope::Near.write(key, context).await;
-        self.copies.remove(key);
-    }
-
-    async fn fetch(&self, request: &Request, context: &Context) -> Reply {
-        let stamp = self.stamp(&context.journey.origin);
-        let name = [&stamp.to_le_bytes()[..], &self.copies.name(&request.key)].concat();
-        let Some(ticket) = Scope::Near.ticket(&request.key, context) else {
-            return self.child.call(request, context).await;
-        };
-        let deadline = (context.journey.started + PATIENCE).instant();
-        let shared = match tokio::time::timeout_at(deadline, FILLS.join(&name)).await {
-            Ok(Role::Leader(lead)) => {
-                return self.lead(lead, request, stamp, &ticket, context).await;
-            }
+        let deadline = context.host().clock.instant(context.journey.started + PATIENCE);
+        let flight = context.proxy().near_fills.join(name);
+        let shared = match tokio::time::timeout_at(deadline, flight).await {
+            Ok(Role::Leader(lead)) => return self.lead(lead, name, request, context).await,
             Ok(Role::Follower(shared)) => shared,
             Err(_) => None,
         };
-        match shared.and_then(|shared| shared.reply_to(request)) {
-            Some(reply) => reply,
-            None => self.fill(request, stamp, &ticket, context).await,
+        if let Some(shared) = shared
+            && let Some(reply) = shared.reply_to(request)
+        {
+            context.note_sources(shared.sources.iter().copied());
+            return reply;
         }
+        match self.copy(name, request, context) {
+            Some(copy) => copy,
+            None => self.fill(name, request, context).await.0,
+        }
+    }
+
+    fn copy(&self, name: &[u8], request: &Request, context: &Context) -> Option<Reply> {
+        let copy = self.copies.get(name, request, &context.proxy().changes, context.now())?;
+        context.note_sources(copy.sources());
+        Some(copy.reply)
     }
 
     async fn lead(
         &self,
-        lead: Lead<'_, Arc<Shared>>,
+        mut lead: Lead<'_, Arc<Shared>>,
+        name: &[u8],
         request: &Request,
-        stamp: u64,
-        ticket: &Ticket,
         context: &Context,
     ) -> Reply {
-        let (mut lead, mut fill) = (Some(lead), pin!(self.fill(request, stamp, ticket, context)));
-        let found = poll_fn(|cx| {
+        // Another leader may have finished between the miss and the flight.
+        if let Some(copy) = self.copy(name, request, context) {
+            return copy;
+        }
+        let mut fill = pin!(self.fill(name, request, context));
+        let (found, read) = poll_fn(|cx| {
             let poll = fill.as_mut().poll(cx);
             // A lease's miss, and its wait, are for one client; the followers must ask for theirs.
-            lead.take_if(|_| context.journey.contends.get());
+            if context.journey.contends.get() {
+                lead.share(|| None);
+            }
             poll
         })
         .await;
-        if let Some(lead) = lead {
+        lead.share(|| {
             // A write since the read began may have been acknowledged before a follower came.
-            lead.share(|| ticket.is_sound().then(|| Shared::of(&found, request.wants_token))?);
-        }
+            let read = read.filter(|read| is_current(read, context))?;
+            Shared::of(&found, request.wants_token, read.sources)
+        });
         found
     }
 
+    /// Asks the child and keeps what it finds. Says how the reply came about, if that is known.
     async fn fill(
         &self,
+        name: &[u8],
         request: &Request,
-        stamp: u64,
-        ticket: &Ticket,
         context: &Context,
-    ) -> Reply {
-        let asked = Time::now();
-        // Another leader may have finished between the miss and the flight.
-        if let Some(copy) = self.copies.get(request, stamp, self.ttl, asked) {
-            return copy;
-        }
-        let found = self.child.call(&request.clone().asking(b"vft"), context).await;
+    ) -> (Reply, Option<Read>) {
+        let (asked, moment) = (context.now(), context.proxy().changes.now());
+        let (sources, mut gathering) = (Rc::<Sources>::default(), context.clone());
+        gathering.sources = Some(sources.clone());
+        let found = self.child.call(&request.clone().asking(b"vft"), &gathering).await;
+        context.note_sources(sources.hashes());
+        let read =
+            (!sources.has_overflowed()).then(|| Read { asked, moment, sources: sources.hashes() });
         if found.is_ok()
             && !found.is_leased()
-            && let Some(_commit) = ticket.commit(context)
+            && let Some(read) = read.as_ref().filter(|read| is_current(read, context))
         {
             let cas = if request.wants_token { found.cas } else { 0 };
-            self.copies.put(&request.key, &Reply { cas, ..found.clone() }, stamp, self.ttl, asked);
+            self.copies.put(name, &Reply { cas, ..found.clone() }, read, context.now());
         }
-        found
+        (found, read)
     }
+}
+
+fn is_current(read: &Read, context: &Context) -> bool {
+    !context.proxy().changes.any_since(read.moment, read.sources.iter().copied())
 }
 
 impl Route for Near {
     fn describe(&self) -> String {
-        let ttl = humantime::format_duration(self.ttl);
+        let ttl = humantime::format_duration(self.ttl());
         format!("near ttl={ttl}{}", if self.only_hot { " only_hot" } else { "" })
     }
 
@@ -179,23 +206,23 @@ impl Route for Near {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        if request.is_read() && !Self::serves(request) {
+        if !Self::serves(request) {
             return self.child.plan(request, walk);
         }
         walk.reply =
-            Self::serves(request).then(|| self.hit(request, walk.origin, walk.now)).flatten();
+            self.hit(request, &walk.worker.proxy, walk.origin, walk.now).map(|it| it.reply);
         if walk.reply.is_some() { Plan::Answered } else { Plan::call(this) }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         // A route that reads for itself needs to know what the servers hold now.
-        if Self::serves(request) && !context.is_aside {
-            Box::pin(self.read(request, context))
-        } else if request.is_read() {
-            Box::pin(self.child.call(request, context))
-        } else {
-            let copies = std::slice::from_ref(&self.copies);
-            Box::pin(write_through(copies, &self.child, request, context))
+        match Self::serves(request) && !context.is_aside {
+            true => Box::pin(self.read(request, context)),
+            false => Box::pin(self.child.call(request, context)),
         }
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        traits.keeps_copies = true;
     }
 }

@@ -11,24 +11,38 @@ pub struct Shared {
     flags: u32,
     cas: u64,
     ttl: Option<u32>,
+    lacks_ttl: bool,
     has_token: bool,
+    pub(super) sources: Vec<u64>,
     _charge: Charge,
 }
 
 impl Shared {
-    pub fn of(found: &Reply, has_token: bool) -> Option<Arc<Self>> {
-        let (Reply { flags, cas, ttl, .. }, len) = (found.clone(), found.data().len());
+    pub fn of(found: &Reply, has_token: bool, sources: Vec<u64>) -> Option<Arc<Self>> {
+        let (Reply { flags, cas, ttl, lacks_ttl, .. }, len) = (found.clone(), found.data().len());
         ((found.is_ok() || found.is_miss()) && !found.is_leased() && may_copy(len)).then(|| {
             let (value, mut charge) =
                 (found.is_ok().then(|| found.data().into()), Charge::default());
             charge.set(len);
-            Arc::new(Self { value, flags, cas, ttl, has_token, _charge: charge })
+            Arc::new(Self {
+                value,
+                flags,
+                cas,
+                ttl,
+                lacks_ttl,
+                has_token,
+                sources,
+                _charge: charge,
+            })
         })
     }
 
     pub fn reply_to(&self, request: &Request) -> Option<Reply> {
         let Some(value) = &self.value else { return Some(Reply::miss()) };
-        ((self.has_token || !request.wants_token) && may_copy(value.len())).then(|| Reply {
+        let lacks =
+            (request.wants_token && !self.has_token) || (request.needs_ttl() && self.lacks_ttl);
+        (!lacks && may_copy(value.len())).then(|| Reply {
+            lacks_ttl: self.lacks_ttl,
             cas: self.cas,
             ttl: self.ttl,
             fetched: true,

@@ -1,6 +1,7 @@
 //! Requests for embedded stores, which run in batches on the client's own turn.
 
-use super::{Pipeline, Slot, State, Turn};
+use super::slots::State;
+use super::{Pipeline, Turn};
 use crate::protocol::{Command, Form, Reply, Request, Style};
 use crate::store::{PREFETCH_KEYS, Store};
 
@@ -13,19 +14,19 @@ impl Pipeline {
         turn: &mut Turn<'_>,
         answer: impl FnOnce(&Store, &Request) -> bool,
     ) {
-        if let (1, Some(slot @ Slot { state: State::Local(target), .. })) =
-            (self.slots.len(), self.slots.front())
+        if let (1, Some(slot)) = (self.slots.len(), self.slots.front())
+            && let State::Local(target) = slot.state()
+            && target.terms.is_none()
             && slot.form.style == (Style::Key { last: true })
             && slot.request.command == Command::Get
             && target.leaf.server.store().is_some_and(|store| answer(store, &slot.request))
         {
-            let (slot, mut hit) = (&mut self.slots[0], Reply::default());
             // Nothing is left to render, but it is counted like any other.
-            slot.form = Form::new(Style::Classic, true);
-            if let State::Local(target) = std::mem::replace(&mut slot.state, State::Vacant) {
-                target.leaf.received(&slot.request, &mut hit, 0);
+            self.slots[0].form = Form::new(Style::Classic, true);
+            let mut hit = Reply::default();
+            if let State::Local(target) = self.slots.leave(0) {
+                target.leaf.received(&self.slots[0].request, &mut hit, 0);
             }
-            self.local -= 1;
             self.finish(0, hit, turn);
         }
     }
@@ -34,21 +35,21 @@ impl Pipeline {
     #[inline]
     pub(super) fn run_local(&mut self, turn: &mut Turn<'_>) {
         let (mut index, mut prefetched) = (0, 0);
-        while self.local > 0 {
-            if let State::Local(target) = &self.slots[index].state {
+        while self.slots.counts().local > 0 {
+            if let State::Local(target) = self.slots[index].state() {
                 if index + turn.unwritten > 0 && !self.has_bytes(turn) {
                     return;
                 }
-                if let Some(store) =
-                    target.leaf.server.store().filter(|_| self.local > 1 && index >= prefetched)
+                if let Some(store) = target
+                    .leaf
+                    .server
+                    .store()
+                    .filter(|_| self.slots.counts().local > 1 && index >= prefetched)
                 {
                     store.prefetch(self.slots.range(index..).map(|slot| &slot.request.key[..]));
                     prefetched = index + PREFETCH_KEYS;
                 }
-                if let State::Local(target) =
-                    std::mem::replace(&mut self.slots[index].state, State::Vacant)
-                {
-                    self.local -= 1;
+                if let State::Local(target) = self.slots.leave(index) {
                     self.send(index, target, turn);
                 }
             }

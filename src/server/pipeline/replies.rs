@@ -3,12 +3,14 @@
 //! A value that there is no room for is dropped and read again once the client has caught up.
 //! The server connection, which others share, is never made to wait.
 
-use super::{MEMORY_PATIENCE, Pipeline, Slot, State, Target, Turn};
+use super::slots::{Slot, State, Target};
+use super::{MEMORY_PATIENCE, Pipeline, Turn};
 use crate::buffer::{self, Input, LARGE, Output};
 use crate::clock::Time;
 use crate::logging::{limited, printable};
 use crate::meter::{Event, Outcome};
-use crate::protocol::{Cause, Renderer, Reply};
+use crate::protocol::{Cause, Form, Renderer, Reply, Request};
+use crate::route::Replay;
 use crate::sys;
 
 /// A smaller value is always kept; the window bounds what those add up to.
@@ -21,17 +23,16 @@ impl Pipeline {
         let Some(mut mail) = self.mailbox.take() else { return };
         if mail.len() > 1 {
             // The slots have gone cold while the server worked; their cache misses can overlap.
-            let slots = mail.iter().map(|(ticket, _)| ticket.wrapping_sub(self.base) as usize);
+            let slots = mail.iter().map(|(number, _)| self.slots.index_of(*number));
             for slot in slots.map(|index| &self.slots[index]) {
-                sys::prefetch(&slot.state);
+                sys::prefetch(slot.state());
                 sys::prefetch(&slot.started);
                 sys::prefetch(&slot.request.command);
             }
         }
-        for (ticket, reply) in mail.drain(..) {
-            let index = ticket.wrapping_sub(self.base) as usize;
-            self.running -= 1;
-            match std::mem::replace(&mut self.slots[index].state, State::Vacant) {
+        for (number, reply) in mail.drain(..) {
+            let index = self.slots.index_of(number);
+            match self.slots.leave(index) {
                 State::Sent(target) => self.receive(index, reply, target, turn),
                 called => self.keep_called(index, called, reply, turn),
             }
@@ -54,12 +55,38 @@ impl Pipeline {
         target: Target,
         turn: &mut Turn<'_>,
     ) {
-        let (Target { leaf, fallback, on_miss }, slot) = (target, &self.slots[index]);
-        leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
-        if (reply.is_failed() && reply.cause != Cause::Memory) || (on_miss && reply.is_miss()) {
-            self.hold(index, fallback, Some(Box::new((leaf, reply))));
-        } else {
-            self.finish(index, reply, turn);
+        let slot = &self.slots[index];
+        target.leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
+        if slot.writes || target.terms.is_some() || reply.is_failed() || reply.won {
+            return self.look_closer(index, reply, target, turn);
+        }
+        self.finish(index, reply, turn);
+    }
+
+    /// Goes on with any reply but that to a plain read, which may need a route after all.
+    #[inline(never)]
+    fn look_closer(&mut self, index: usize, reply: Reply, target: Target, turn: &mut Turn<'_>) {
+        let (slot, worker) = (&self.slots[index], &turn.tree.worker);
+        let sent = target.request(&slot.request);
+        if slot.writes {
+            worker.proxy.changes.note(&slot.request.key);
+            worker.proxy.changes.note(&sent.key);
+        }
+        let is_settled = match reply.is_failed() {
+            true => reply.cause == Cause::Memory,
+            false => {
+                (!reply.won || sent.can_win())
+                    && target.terms.as_ref().is_none_or(|terms| terms.accept(&reply))
+            }
+        };
+        let unsettled = (!is_settled).then(|| sent.clone());
+        target.terms.into_iter().for_each(|terms| worker.spares.keep(terms));
+        match unsettled {
+            None => self.finish(index, reply, turn),
+            Some(request) => {
+                let replay = Replay { leaf: target.leaf, request, reply };
+                self.queue(index, target.fallback, Some(Box::new(replay)));
+            }
         }
     }
 
@@ -67,7 +94,8 @@ impl Pipeline {
     pub(super) fn finish(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
         let slot = &self.slots[index];
         let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
-        meter.record(Outcome::of(&slot.request, &reply), turn.now.micros_since(slot.started));
+        meter
+            .record(outcome(&slot.request, slot.form, &reply), turn.now.micros_since(slot.started));
         self.keep(index, reply, true, turn);
     }
 
@@ -84,15 +112,15 @@ impl Pipeline {
         if len > DROPPABLE || reply.is_failed() {
             return self.keep_if_room(index, reply, may_repeat, turn);
         }
-        self.bytes += len;
-        self.slots[index].state.fill(State::Done(reply));
+        self.slots.enter(index, State::Done(reply));
     }
 
     #[inline(never)]
     fn keep_if_room(&mut self, index: usize, mut reply: Reply, may_repeat: bool, turn: &Turn<'_>) {
         let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
         let (is_droppable, is_next) = (reply.len() > DROPPABLE, index + turn.unwritten == 0);
-        let is_surplus = self.bytes + turn.unwritten > 2 * most_bytes || !has_memory(index, 0);
+        let is_surplus =
+            self.slots.counts().bytes + turn.unwritten > 2 * most_bytes || !has_memory(index, 0);
         let starved = is_droppable && !buffer::has_room(0) && !always_passes(reply.len(), is_next);
         let needs_bytes = if reply.is_failed() && reply.cause == Cause::Memory {
             self.worth_waiting_for(reply.size.unwrap_or(0) as usize, turn.now)
@@ -104,14 +132,13 @@ impl Pipeline {
         if let Some(bytes) =
             needs_bytes.filter(|_| may_repeat && self.can_read_again(index, &reply))
         {
-            Event::Refetch.count();
+            turn.tree.worker.host().meters.count(Event::Refetch);
             self.slots[index].is_repeat = true;
             return self.drop_for_now(index, bytes);
         } else if starved {
             reply = Reply::failed(Cause::Memory, true);
         }
-        self.bytes += reply.len();
-        self.slots[index].state.fill(State::Done(reply));
+        self.slots.enter(index, State::Done(reply));
     }
 
     /// The size of a value that there was no memory for, unless it will never fit or second reads
@@ -139,32 +166,30 @@ impl Pipeline {
         read_errors_miss: bool,
         turn: &Turn<'_>,
     ) -> bool {
-        let (before, slow) = (self.base, turn.tree.generation.config.log.slow);
-        for slot in &self.slots {
-            let Slot { state: State::Done(reply), request, .. } = slot else { break };
+        let slow = turn.tree.generation.config.log.slow;
+        let any = self.slots.remove_done(|slot, reply| {
+            let (request, refused) = (&slot.request, slot.form.refused());
             renderer.render(out, request, slot.form, reply, read_errors_miss);
-            if !request.key.is_empty() {
-                turn.worker.totals.requests[request.command as usize]
-                    [Outcome::of(request, reply) as usize]
-                    .add(1);
+            if !request.key.is_empty() || refused.is_some() {
+                let counts = &turn.totals.requests[refused.unwrap_or(request.command) as usize];
+                counts[outcome(request, slot.form, reply) as usize].add(1);
                 if slow.is_some_and(|slow| slot.started + slow.duration() < turn.now) {
                     log_slow(slot, turn);
                 }
             }
-            self.bytes -= request.value.len() + reply.len();
-            self.writes -= usize::from(slot.writes);
-            self.guarded -= usize::from(slot.guarded);
-            (self.last_started, self.base) = (slot.started, self.base.wrapping_add(1));
+            self.last_started = slot.started;
+        });
+        if any {
+            self.skipping_since = None;
         }
-        match self.base.wrapping_sub(before) as usize {
-            0 => return false,
-            // The next request then takes the first slot again, which is still in the cache.
-            all if all == self.slots.len() => self.slots.clear(),
-            some => drop(self.slots.drain(..some)),
-        }
-        self.skipping_since = None;
-        true
+        any
     }
+}
+
+/// What the client hears, which for a refused value is not the reply to the delete that it earned.
+#[inline(always)]
+pub(super) fn outcome(request: &Request, form: Form, reply: &Reply) -> Outcome {
+    if form.refused().is_some() { Outcome::Error } else { Outcome::of(request, reply) }
 }
 
 /// The most that a value takes of the budget while it is read. Were a second read to wait for

@@ -2,29 +2,21 @@
 
 use std::rc::Rc;
 
-use super::replies::{always_passes, has_memory};
-use super::{Pipeline, Slot, State, Turn};
-use crate::clock::Time;
-use crate::meter::Outcome;
+use super::replies::{always_passes, has_memory, outcome};
+use super::slots::{Slot, State};
+use super::{Pipeline, Turn};
 use crate::protocol::{Cause, Reply};
-use crate::route::{Context, Journey, Leaf, Node};
+use crate::route::{Context, Journey, Node, Replay};
 
 impl Pipeline {
-    pub(super) fn hold(
-        &mut self,
-        index: usize,
-        route: Rc<Node>,
-        replay: Option<Box<(Rc<Leaf>, Reply)>>,
-    ) {
-        self.guard(index);
-        self.held += 1;
-        self.slots[index].state = State::Held { route, replay };
+    pub(super) fn queue(&mut self, index: usize, route: Rc<Node>, replay: Option<Box<Replay>>) {
+        self.slots.guard(index);
+        self.slots.enter(index, State::Queued { route, replay });
     }
 
     pub(super) fn drop_for_now(&mut self, index: usize, len: usize) {
-        self.guard(index);
-        self.dropped += 1;
-        self.slots[index].state = State::Dropped(len);
+        self.slots.guard(index);
+        self.slots.change(index, State::Dropped(len));
     }
 
     /// Starts, in order, the waiting requests whose turn has come.
@@ -32,21 +24,20 @@ impl Pipeline {
     pub fn resume(&mut self, turn: &mut Turn<'_>) {
         self.run_local(turn);
         let mut index = 0;
-        while self.held + self.dropped > 0 && index < self.slots.len() {
-            if let Slot { state: State::Dropped(len), request, .. } = &self.slots[index]
-                && (!request.command.retrieves()
-                    || always_passes(*len, index + turn.unwritten == 0)
-                    || has_memory(index, *len))
+        while self.is_waiting() && index < self.slots.len() {
+            if let State::Dropped(len) = *self.slots[index].state()
+                && (!self.slots[index].request.command.retrieves()
+                    || always_passes(len, index + turn.unwritten == 0)
+                    || has_memory(index, len))
                 && self.may_send(turn, index)
                 && !self.must_wait(index)
             {
-                self.dropped -= 1;
-                self.slots[index].state = State::Vacant;
+                self.slots.leave(index);
                 self.dispatch(index, turn);
                 self.run_local(turn);
             }
             // Also if it has just been refused, for nothing else would come back to it.
-            if matches!(self.slots[index].state, State::Held { .. }) {
+            if matches!(self.slots[index].state(), State::Queued { .. }) {
                 self.resume_at(index, turn);
             }
             index += 1;
@@ -57,59 +48,52 @@ impl Pipeline {
     /// would otherwise keep that generation in use for ever.
     #[cold]
     pub fn abandon_plans(&mut self) {
-        let has_begun = |slot: &Slot| matches!(slot.state, State::Held { replay: Some(_), .. });
-        if self.running > 0 || self.slots.iter().any(has_begun) {
+        let has_begun = |slot: &Slot| matches!(slot.state(), State::Queued { replay: Some(_), .. });
+        if self.is_running() || self.slots.iter().any(has_begun) {
             return;
         }
         for index in 0..self.slots.len() {
-            if matches!(self.slots[index].state, State::Local(_) | State::Held { .. }) {
+            if matches!(self.slots[index].state(), State::Local(_) | State::Queued { .. }) {
                 self.drop_for_now(index, 0);
             }
         }
-        (self.local, self.held) = (0, 0);
     }
 
     /// Fails the reads that wait for memory.
     pub fn fail_dropped(&mut self) {
-        for slot in self.slots.iter_mut().filter(|slot| slot.request.command.retrieves()) {
-            if matches!(slot.state, State::Dropped(_)) {
-                slot.state = State::Done(Reply::failed(Cause::Memory, true));
-                self.dropped -= 1;
+        for index in 0..self.slots.len() {
+            let slot = &self.slots[index];
+            if slot.request.command.retrieves() && matches!(slot.state(), State::Dropped(_)) {
+                self.slots.change(index, State::Done(Reply::failed(Cause::Memory, true)));
             }
         }
     }
 
+    /// Calls the route of a queued request, unless an earlier one is in its way.
     pub(super) fn resume_at(&mut self, index: usize, turn: &mut Turn<'_>) {
         if self.must_wait(index) {
             return;
         }
-        let State::Held { route, replay } =
-            std::mem::replace(&mut self.slots[index].state, State::Vacant)
-        else {
-            return;
-        };
-        self.held -= 1;
-        let slot = &self.slots[index];
-        let (request, context) =
-            (slot.request.clone(), Context::new(turn.origin.clone(), slot.started));
-        if let Some((leaf, reply)) = replay.map(|replay| *replay) {
-            if self.is_overtaken(index) {
-                // The delete that a missed write earns would remove the later value.
-                if !self.is_superseded(index) {
-                    leaf.failed(&request);
-                }
-                return self.finish(index, reply, turn);
+        let State::Queued { route, mut replay } = self.slots.leave(index) else { return };
+        if let Some(replay) = replay.take_if(|_| self.is_overtaken(index)) {
+            // The delete that a missed write earns would remove the later value.
+            if replay.reply.is_failed() && !self.is_superseded(index) {
+                replay.leaf.failed(&replay.request);
             }
-            context.replay(leaf, request.clone(), reply);
+            return self.finish(index, replay.reply, turn);
         }
-        let (tree, journey) = (turn.tree.clone(), context.journey.clone());
+        let (slot, tree) = (&self.slots[index], turn.tree.clone());
+        let (request, form) = (slot.request.clone(), slot.form);
+        let context = Context::new(tree.worker.clone(), turn.origin.clone(), slot.started);
+        let journey = context.journey.clone();
+        journey.replay.replace(replay);
         journey.meter.set(slot.meter.clone());
         journey.is_repeat.set(slot.is_repeat);
         self.spawn(index, Some(journey), async move {
             let reply = route.call(&request, &context).await;
             let (meter, micros) =
-                (context.journey.meter.take(), Time::now().micros_since(context.journey.started));
-            meter.as_deref().unwrap_or(&tree.meter).record(Outcome::of(&request, &reply), micros);
+                (context.journey.meter.take(), context.now().micros_since(context.journey.started));
+            meter.as_deref().unwrap_or(&tree.meter).record(outcome(&request, form, &reply), micros);
             reply
         });
     }
@@ -120,9 +104,8 @@ impl Pipeline {
         journey: Option<Rc<Journey>>,
         reply: impl Future<Output = Reply> + 'static,
     ) {
-        let (mailbox, ticket) = (self.mailbox.clone(), self.base.wrapping_add(index as u32));
-        self.slots[index].state.fill(State::Called(journey));
-        self.running += 1;
-        tokio::task::spawn_local(async move { mailbox.post(ticket, reply.await) });
+        let (mailbox, number) = (self.mailbox.clone(), self.slots.number(index));
+        self.slots.enter(index, State::Called(journey));
+        tokio::task::spawn_local(async move { mailbox.post(number, reply.await) });
     }
 }

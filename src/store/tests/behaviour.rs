@@ -10,7 +10,7 @@ fn bad_settings_are_refused_by_name() {
     let refusal = |change: fn(&mut Settings)| {
         let mut settings = Settings::default();
         change(&mut settings);
-        Store::new(settings).err().unwrap()
+        Store::with_seed(settings, 1).err().unwrap()
     };
     assert!(refusal(|s| s.memory = 0).starts_with("memory"));
     assert!(refusal(|s| s.memory = usize::MAX).starts_with("memory"));

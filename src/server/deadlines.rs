@@ -9,6 +9,7 @@ use tokio::time::Sleep;
 use super::pipeline::{MEMORY_PATIENCE, Pipeline};
 use super::session::Session;
 use super::socket::Socket;
+use super::worker::Worker;
 use crate::buffer::{self, LARGE};
 use crate::clock::Time;
 use crate::logging::limited;
@@ -19,7 +20,7 @@ const STARVED_RETRY: Duration = Duration::from_millis(10);
 /// When memory is short, a client that holds some must move `LARGE` bytes in this time.
 const STALL: Duration = Duration::from_secs(1);
 
-pub struct Watch {
+pub struct Deadlines {
     starved_since: Option<Time>,
     /// When it was last seen to move, and how many bytes it had moved by then.
     progress: Option<(Time, u64)>,
@@ -27,7 +28,8 @@ pub struct Watch {
 }
 
 /// The parts of a client that a deadline acts on.
-pub struct Watched<'a> {
+pub struct Parts<'a> {
+    pub worker: &'a Worker,
     pub session: &'a mut Session,
     pub socket: &'a mut Socket,
     pub pipeline: &'a mut Pipeline,
@@ -35,7 +37,7 @@ pub struct Watched<'a> {
     pub login_by: Time,
 }
 
-impl Watch {
+impl Deadlines {
     pub fn new() -> Self {
         let timer = Box::pin(tokio::time::sleep(STALL));
         Self { starved_since: None, progress: None, timer }
@@ -52,8 +54,9 @@ impl Watch {
     }
 
     /// Acts on the deadlines that have passed, and has the task woken by the next.
-    pub fn poll(&mut self, cx: &mut Context<'_>, client: Watched<'_>, now: Time) {
-        let Some(deadline) = self.act(client, now).map(Time::instant) else { return };
+    pub fn poll(&mut self, cx: &mut Context<'_>, client: Parts<'_>, now: Time) {
+        let clock = client.worker.clock;
+        let Some(deadline) = self.act(client, now).map(|it| clock.instant(it)) else { return };
         if self.timer.is_elapsed() || deadline < self.timer.deadline() {
             self.timer.as_mut().reset(deadline);
         }
@@ -62,8 +65,8 @@ impl Watch {
         }
     }
 
-    fn act(&mut self, client: Watched<'_>, now: Time) -> Option<Time> {
-        let Watched { session, socket, pipeline, login_by } = client;
+    fn act(&mut self, client: Parts<'_>, now: Time) -> Option<Time> {
+        let Parts { worker, session, socket, pipeline, login_by } = client;
         let cannot_read = session.is_serving() && !socket.input.can_read(session.parser.wanted());
         let starved = socket.out.is_empty()
             && (pipeline.is_starved() || (cannot_read && pipeline.is_empty()));
@@ -78,7 +81,7 @@ impl Watch {
             was_starved.then_some(now)
         } else if !session.authenticated {
             if now >= login_by {
-                Event::AuthenticationFailed.count();
+                worker.count(Event::AuthenticationFailed);
                 socket.hang_up();
             }
             Some(login_by)
@@ -95,7 +98,7 @@ impl Watch {
         } else {
             let (since, _) = self.progress?;
             if now >= since + STALL && buffer::is_short() {
-                Event::ConnectionEvicted.count();
+                worker.count(Event::ConnectionEvicted);
                 limited!(warn, "closed a stalled client: `buffer_memory` is used up");
                 socket.hang_up();
                 return Some(now);

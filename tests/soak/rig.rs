@@ -41,7 +41,7 @@ pub const FAULTS: [Fault; 7] = {
     [Kill, Restart, Stall, StallTwo, Reload, BadConfig, BadScript]
 };
 
-pub struct Fleet {
+pub struct Rig {
     pub proxy: Proxy,
     pub servers: Vec<Memcached>,
     rng: Rng,
@@ -67,7 +67,7 @@ fn config(servers: &[Memcached], client_bytes: &str, rng: &mut Rng) -> String {
     )
 }
 
-impl Fleet {
+impl Rig {
     pub fn start(mut rng: Rng) -> Self {
         let servers = Vec::from_iter((0..=STEADY).map(|_| Memcached::apart()));
         let toml = config(&servers, "4MiB", &mut rng);

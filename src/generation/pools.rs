@@ -6,12 +6,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::Generation;
-use crate::clock::Time;
 use crate::config::{self, file::Server};
 use crate::pool::discovery::{Found, Label};
 use crate::pool::placement::{self, Placement};
 use crate::pool::{
-    Descriptors, Endpoint, Former, Health, Layout, Member, Policy, Pool, Remote, Resolver,
+    Descriptors, Endpoint, Former, Health, Host, Layout, Member, Policy, Pool, Remote, Resolver,
 };
 use crate::store::{self, Store};
 
@@ -25,7 +24,8 @@ pub enum Backing {
     Simulated,
 }
 
-pub struct Fleet<'a> {
+pub struct PoolBuilder<'a> {
+    host: Arc<Host>,
     previous: Option<&'a Generation>,
     backing: Backing,
     resolver: Arc<Resolver>,
@@ -36,8 +36,9 @@ pub struct Fleet<'a> {
     pub unresized: Vec<String>,
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> PoolBuilder<'a> {
     pub fn new(
+        host: Arc<Host>,
         previous: Option<&'a Generation>,
         backing: Backing,
         resolver: Arc<Resolver>,
@@ -47,7 +48,7 @@ impl<'a> Fleet<'a> {
             known.entry(member.health.address.clone()).or_default().push(member.clone());
         }
         let (endpoints, servers) = Default::default();
-        Self { previous, backing, resolver, known, endpoints, servers, unresized: Vec::new() }
+        Self { host, previous, backing, resolver, known, endpoints, servers, unresized: Vec::new() }
     }
 
     pub fn is_aliased(&self) -> bool {
@@ -76,7 +77,7 @@ impl<'a> Fleet<'a> {
             None => self.remotes(config, found)?,
         };
         let layout = Arc::new(lay_out(config, members, old)?);
-        let (now, warm_for) = (Time::now(), settings.warm_for.duration());
+        let (now, warm_for) = (self.host.clock.now(), settings.warm_for.duration());
         let mut formers = old.map(|old| old.formers.clone()).unwrap_or_default();
         let unchanged = old.filter(|old| old.layout.fingerprint == layout.fingerprint);
         if let Some(old) = old.filter(|old| unchanged.is_none() && !old.layout.members.is_empty()) {
@@ -110,7 +111,7 @@ impl<'a> Fleet<'a> {
         old: Option<&Pool>,
     ) -> Result<Arc<Store>, String> {
         let Some(store) = old.and_then(|old| old.store.clone()) else {
-            return Store::new(settings.clone()).map(Arc::new);
+            return self.host.store(settings.clone());
         };
         if store.settings() != settings {
             self.unresized.push(format!("pools.{name}.embedded"));
@@ -152,7 +153,7 @@ impl<'a> Fleet<'a> {
             (Some(member), _) => member.endpoint.clone(),
             (None, Backing::Real) => Arc::new(Endpoint::Remote(remote)),
             (None, Backing::Simulated) => {
-                Endpoint::embedded(Store::new(store::Settings::default())?.into())
+                Endpoint::embedded(self.host.store(store::Settings::default())?)
             }
         })
     }
@@ -167,7 +168,7 @@ impl<'a> Fleet<'a> {
         let known = self.known.entry(address.clone()).or_default();
         let health = match known.first() {
             Some(member) => member.health.clone(),
-            None => Arc::new(Health::new(address, policy(config, &endpoint))),
+            None => Arc::new(Health::new(self.host.clone(), address, policy(config, &endpoint))),
         };
         let (name, weight, zone) =
             server.map(|it| (it.name, it.weight, it.zone)).unwrap_or_default();

@@ -1,0 +1,44 @@
+//! What a proxy is handed rather than takes: the time, random numbers, the way to its servers and
+//! a place for its counts. Nothing of this is global, so several proxies can share a process.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use fastrand::Rng;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::dial::{Network, Sockets};
+use crate::clock::Clock;
+use crate::meter::Meters;
+use crate::store::{Settings, Store};
+
+pub struct Host {
+    pub clock: Clock,
+    pub meters: Meters,
+    pub(super) network: Box<dyn Network>,
+    random: Mutex<Rng>,
+    /// Seeds the stores' hash. It is kept apart from the random numbers, which servers get to see.
+    secret: u64,
+}
+
+impl Host {
+    /// The same arguments give the same behaviour.
+    pub fn new(clock: Clock, seed: u64, network: Box<dyn Network>) -> Self {
+        let random = Mutex::new(Rng::with_seed(seed));
+        Self { clock, meters: Meters::default(), network, random, secret: seed }
+    }
+
+    /// This machine.
+    pub fn real() -> Self {
+        let [seed, secret] = [0, 1].map(|it| RandomState::new().hash_one(it));
+        Self { secret, ..Self::new(Clock::real(), seed, Box::new(Sockets)) }
+    }
+
+    pub fn random(&self) -> MutexGuard<'_, Rng> {
+        self.random.lock()
+    }
+
+    pub fn store(&self, settings: Settings) -> Result<Arc<Store>, String> {
+        Store::with_seed(settings, self.secret).map(Arc::new)
+    }
+}

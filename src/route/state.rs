@@ -1,0 +1,64 @@
+//! What routes remember between requests. It outlives a reload, and belongs to one proxy.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
+
+use super::changes::Changes;
+use super::flight::Flights;
+use super::overlap::Overlaps;
+use super::plan::Spares;
+use super::{lease, limit, near};
+use crate::meter::Sampler;
+use crate::pool::{Host, Servers};
+use crate::store::Store;
+
+/// Shared by all the workers of a proxy.
+pub struct ProxyState {
+    pub host: Arc<Host>,
+    pub changes: Changes,
+    pub overlaps: Overlaps,
+    /// Tells this proxy's locks from those of others.
+    pub(super) id: u64,
+    pub(super) buckets: limit::Buckets,
+    pub(super) near_fills: Flights<Arc<near::Shared>>,
+    pub(super) near_reads: Sampler,
+    /// The stamps of namespaces that were read lately.
+    pub(super) stamps: OnceLock<Result<Arc<Store>, String>>,
+}
+
+impl ProxyState {
+    pub fn new(host: Host) -> Arc<Self> {
+        let id = host.random().u64(..);
+        Arc::new(Self {
+            host: Arc::new(host),
+            id,
+            changes: Changes::default(),
+            overlaps: Overlaps::default(),
+            buckets: limit::Buckets::default(),
+            near_fills: Flights::default(),
+            near_reads: Sampler::default(),
+            stamps: OnceLock::new(),
+        })
+    }
+}
+
+/// One worker's own.
+pub struct WorkerState {
+    pub proxy: Arc<ProxyState>,
+    pub servers: RefCell<Servers>,
+    pub spares: Spares,
+    pub(super) leases: lease::Waiting,
+}
+
+impl WorkerState {
+    pub fn new(proxy: Arc<ProxyState>) -> Rc<Self> {
+        let (servers, spares, leases) = Default::default();
+        Rc::new(Self { proxy, servers, spares, leases })
+    }
+
+    #[inline]
+    pub fn host(&self) -> &Host {
+        &self.proxy.host
+    }
+}
