@@ -16,6 +16,7 @@ mod meter;
 mod net;
 mod pool;
 mod protocol;
+mod report;
 mod route;
 mod server;
 mod store;

@@ -119,8 +119,8 @@ impl Subject for Simulation {
                     || it.name.as_ref() == Some(&target)
             });
             let switched = named.inspect(|(_, member)| {
-                if let Endpoint::Embedded { unplugged, .. } = &*member.endpoint {
-                    unplugged.store(!up, Relaxed);
+                if let Endpoint::Embedded(embedded) = &*member.endpoint {
+                    embedded.unplugged.store(!up, Relaxed);
                 }
             });
             if switched.count() == 0 {

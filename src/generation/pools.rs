@@ -147,7 +147,7 @@ impl<'a> PoolBuilder<'a> {
         let mut known = self.known.get(&remote.address.to_string()).into_iter().flatten();
         let same = known.find(|member| match &*member.endpoint {
             Endpoint::Remote(known) => *known == remote,
-            Endpoint::Embedded { .. } => true,
+            Endpoint::Embedded(_) => true,
         });
         Ok(match (same, self.backing) {
             (Some(member), _) => member.endpoint.clone(),

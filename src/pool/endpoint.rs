@@ -7,22 +7,23 @@ use std::time::Duration;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+use super::embedded::Embedded;
 use super::resolver::{HostName, Resolver};
 use crate::net::Address;
 use crate::store::Store;
 
 pub enum Endpoint {
     Remote(Remote),
-    /// `unplugged` lets a route test take the store down.
-    Embedded {
-        store: Arc<Store>,
-        unplugged: AtomicBool,
-    },
+    Embedded(Arc<Embedded>),
 }
 
 impl Endpoint {
     pub fn embedded(store: Arc<Store>) -> Arc<Self> {
-        Arc::new(Self::Embedded { store, unplugged: AtomicBool::new(false) })
+        Arc::new(Self::Embedded(Arc::new(Embedded {
+            store,
+            tier: None,
+            unplugged: AtomicBool::new(false),
+        })))
     }
 }
 

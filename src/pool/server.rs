@@ -3,20 +3,20 @@
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::io;
+use std::ops::RangeInclusive;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
+use super::embedded::{Lent, Local};
 use super::health::Standing;
 use super::linger::Linger;
 use super::link::Link;
 use super::patience::within;
-use super::{Endpoint, Health, Mailbox, Member, Remote, embedded};
+use super::{Endpoint, Health, Mailbox, Member, Remote};
 use crate::clock::{Clock, Time};
 use crate::protocol::{Cause, Key, Reply, Request, exptime};
-use crate::store::Store;
 
 /// So many hang-ups in a row on `flush_all` are a refusal. The first may be an idle connection's.
 const FLUSH_TRIES: usize = 3;
@@ -24,10 +24,16 @@ const FLUSH_TRIES: usize = 3;
 pub struct Server {
     pub health: Arc<Health>,
     endpoint: Arc<Endpoint>,
-    /// Empty for an embedded store.
-    links: Box<[Link]>,
-    /// `flush_all` has a connection of its own, since memcached's proxy may hang up on it.
-    flusher: Option<Link>,
+    way: Way,
+}
+
+enum Way {
+    Remote {
+        links: Box<[Link]>,
+        /// `flush_all` has a connection of its own, since memcached's proxy may hang up on it.
+        flusher: Link,
+    },
+    Local(Rc<Local>),
 }
 
 impl Server {
@@ -37,13 +43,14 @@ impl Server {
         linger: Option<&Rc<Linger>>,
     ) -> Self {
         let link = |remote: &Remote| Link::new(remote.clone(), health.clone(), linger.cloned());
-        let (links, flusher) = match &*endpoint {
-            Endpoint::Embedded { .. } => Default::default(),
-            Endpoint::Remote(remote) => {
-                ((0..remote.connections).map(|_| link(remote)).collect(), Some(link(remote)))
-            }
+        let way = match &*endpoint {
+            Endpoint::Embedded(it) => Way::Local(Local::new(it.clone(), health.host.clock)),
+            Endpoint::Remote(remote) => Way::Remote {
+                links: (0..remote.connections).map(|_| link(remote)).collect(),
+                flusher: link(remote),
+            },
         };
-        Self { health, endpoint, links, flusher }
+        Self { health, endpoint, way }
     }
 
     #[inline]
@@ -51,22 +58,39 @@ impl Server {
         &self.health.host.clock
     }
 
-    /// The store, if this is an embedded pool's.
+    /// Whether it does its work in [`Self::send`], on the caller's turn.
     #[inline]
-    pub fn store(&self) -> Option<&Store> {
-        match &*self.endpoint {
-            Endpoint::Embedded { store, .. } => Some(store),
-            Endpoint::Remote(_) => None,
+    pub fn is_local(&self) -> bool {
+        matches!(self.way, Way::Local(_))
+    }
+
+    /// Gets ready for requests on the first of these keys, and returns for how many.
+    #[inline]
+    pub fn prefetch<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) -> usize {
+        match &self.way {
+            Way::Local(local) => local.prefetch(keys),
+            Way::Remote { .. } => 0,
         }
     }
 
-    /// One key always takes one connection, which keeps commands on it in order.
+    /// Shows `borrow` the key's value where it lies, if it is at hand and of one of these sizes.
+    /// Returns what `borrow` does: whether it took that for a client's read.
+    #[inline]
+    pub fn lend(
+        &self,
+        key: &Key,
+        sizes: RangeInclusive<usize>,
+        now: Time,
+        borrow: impl FnOnce(&Lent<'_>) -> bool,
+    ) -> bool {
+        matches!(&self.way, Way::Local(local) if local.lend(key, sizes, now, borrow))
+    }
+
     #[inline]
     fn link(&self, key: &Key) -> Option<&Link> {
-        match &*self.links {
-            [] => None,
-            [only] => Some(only),
-            links => links.get((key.hash() >> 24) as u16 as usize % links.len()),
+        match &self.way {
+            Way::Remote { links, .. } => Some(pick(links, key)),
+            Way::Local(_) => None,
         }
     }
 
@@ -80,13 +104,12 @@ impl Server {
         number: u32,
         now: Time,
     ) -> Option<Reply> {
-        match self.link(&request.key) {
-            Some(link) => link.send(request, mailbox, number, now),
-            None => {
-                Some(self.on_store(|store| {
-                    embedded::execute(store, request, now.seconds(), self.clock())
-                }))
+        match &self.way {
+            Way::Remote { links, .. } => {
+                pick(links, &request.key).send(request, mailbox, number, now)
             }
+            Way::Local(local) if local.is_plugged() => local.send(request, mailbox, number, now),
+            Way::Local(_) => Some(self.unplugged()),
         }
     }
 
@@ -96,15 +119,10 @@ impl Server {
         self.link(key).is_some_and(|link| link.pauses(mailbox))
     }
 
-    #[inline]
-    fn on_store(&self, run: impl FnOnce(&Store) -> Reply) -> Reply {
-        match &*self.endpoint {
-            Endpoint::Embedded { store, unplugged } if !unplugged.load(Relaxed) => run(store),
-            _ => {
-                self.health.failed(&io::ErrorKind::ConnectionRefused.into());
-                Reply::failed(Cause::Down, false)
-            }
-        }
+    #[cold]
+    fn unplugged(&self) -> Reply {
+        self.health.failed(&io::ErrorKind::ConnectionRefused.into());
+        Reply::failed(Cause::Down, false)
     }
 
     pub(super) async fn exchange(&self, request: &Request) -> Reply {
@@ -116,8 +134,10 @@ impl Server {
     }
 
     pub(super) async fn exchange_flush(&self, delay: i32) -> Reply {
-        let Some(link) = &self.flusher else {
-            return self.on_store(|store| embedded::flush(store, delay, self.clock()));
+        let link = match &self.way {
+            Way::Remote { flusher, .. } => flusher,
+            Way::Local(local) if local.is_plugged() => return local.flush(delay),
+            Way::Local(_) => return self.unplugged(),
         };
         let mailbox = Rc::default();
         for _ in 0..FLUSH_TRIES {
@@ -164,7 +184,7 @@ impl Server {
     fn patience(&self) -> Duration {
         match &*self.endpoint {
             Endpoint::Remote(remote) => remote.timeout,
-            Endpoint::Embedded { .. } => Duration::from_secs(1),
+            Endpoint::Embedded(_) => Duration::from_secs(1),
         }
     }
 
@@ -196,6 +216,15 @@ impl Server {
             self.health.owe_flush(at);
         }
         reply
+    }
+}
+
+/// One key always takes one connection, which keeps commands on it in order.
+#[inline]
+fn pick<'a>(links: &'a [Link], key: &Key) -> &'a Link {
+    match links {
+        [only] => only,
+        links => &links[(key.hash() >> 24) as u16 as usize % links.len()],
     }
 }
 

@@ -2,13 +2,13 @@
 
 use super::pipeline::{Pipeline, Turn};
 use super::session::{Phase, Session};
-use super::stats;
 use crate::logging::limited;
 use crate::meter::Event;
 use crate::protocol::{
     Command, Control, Form, Frame, NO_FLUSH, Reply, Status, Style, UNAUTHENTICATED, VERSION,
     WRONG_PASSWORD,
 };
+use crate::report::stats;
 
 fn is_binary(form: Form) -> bool {
     matches!(form.style, Style::Binary { .. })

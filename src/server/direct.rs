@@ -1,22 +1,19 @@
-//! Writes a large value from an embedded store straight to the socket, to spare it a copy.
+//! Writes a large value from an embedded pool straight to the socket, to spare it a copy.
 //!
-//! The item's shard stays locked for one write that does not block. Whatever the socket does not
-//! take at once is copied, so a slow client never holds the store.
+//! The value is lent for one write that does not block. Whatever the socket does not take at once
+//! is copied, so a slow client never holds the store.
 
 use std::task::Context;
 
 use super::pipeline::{Pipeline, Turn};
 use super::socket::Socket;
-use crate::buffer::{self, LARGE, Output};
-use crate::clock::Time;
-use crate::net::Stream;
-use crate::protocol::{Renderer, Request};
-use crate::store::Store;
+use crate::buffer::{self, LARGE};
+use crate::protocol::Renderer;
 
-/// Past this, a socket takes too little of the value for the lock to be worth holding.
+/// Past this, a socket takes too little of the value for the loan to be worth it.
 const LARGEST: usize = 1 << 20;
 
-/// If all that is in flight is a get of one large value, and no output waits, answers it.
+/// If all that is in flight is a classic get of one large value, and no output waits, answers it.
 #[inline]
 pub fn offer(
     cx: &mut Context<'_>,
@@ -25,30 +22,19 @@ pub fn offer(
     turn: &mut Turn<'_>,
 ) {
     let Socket { stream: Some(stream), out, .. } = socket else { return };
-    if out.is_empty() {
-        let (before, now) = (out.written(), turn.now);
-        pipeline.offer_lone_get(turn, |store, request| get(store, request, now, cx, stream, out));
-        turn.totals.bytes_written.add(out.written() - before);
+    if !out.is_empty() {
+        return;
     }
-}
-
-/// Answers a classic get of one key. Returns false, having done nothing, unless it is a large hit.
-fn get(
-    store: &Store,
-    request: &Request,
-    now: Time,
-    cx: &mut Context<'_>,
-    stream: &mut Stream,
-    out: &mut Output,
-) -> bool {
-    let mut entry = store.entry(&request.key, now.seconds());
-    let Some(item) =
-        entry.item().filter(|it| (LARGE..=LARGEST).contains(&it.len) && buffer::has_room(it.len))
-    else {
-        return false;
-    };
-    entry.bump();
-    Renderer::value_line(out, request, item.flags, item.len, item.cas);
-    out.put_through(cx, stream, || entry.value().chain([&b"\r\nEND\r\n"[..]]));
-    true
+    let (before, now) = (out.written(), turn.now);
+    pipeline.offer_lone_get(turn, |server, request| {
+        server.lend(&request.key, LARGE..=LARGEST, now, |hit| {
+            let has_room = buffer::has_room(hit.len);
+            if has_room {
+                Renderer::value_line(out, request, hit.flags, hit.len, hit.cas);
+                out.put_through(cx, stream, || hit.parts().chain([&b"\r\nEND\r\n"[..]]));
+            }
+            has_room
+        })
+    });
+    turn.totals.bytes_written.add(out.written() - before);
 }

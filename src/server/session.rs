@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::dump::Dump;
 use super::limits::ClientLimits;
 use super::pipeline::{Pipeline, Turn};
 use crate::buffer::{Input, LARGE};
 use crate::clock::Time;
 use crate::config::Listener;
 use crate::protocol::{Control, Form, Frame, Parser};
+use crate::report::Dump;
 
 pub enum Phase {
     Serving,

@@ -3,7 +3,7 @@
 use crate::rig::*;
 
 /// A module may import only those after it.
-const ORDER: &str = "cli supervisor admin server generation config lua route pool meter \
+const ORDER: &str = "cli supervisor admin server report generation config lua route pool meter \
     store protocol buffer units logging net gate clock sys";
 
 /// The first name of each path that starts at the crate's root.
@@ -28,6 +28,7 @@ fn a_module_imports_only_those_below_it() {
         if module != "lib" && module != "main" {
             for import in imports(&read(&path)) {
                 assert!(rank(module) <= rank(import), "{} imports `{import}`", path.display());
+                assert!((module, import) != ("server", "store"), "{} skips `pool`", path.display());
             }
         }
     }

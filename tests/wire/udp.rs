@@ -1,10 +1,10 @@
 //! Commands in datagrams.
 
-use std::net::UdpSocket;
+use std::net::{TcpStream, UdpSocket};
 
 use crate::packet::{GETK, Packet, SET};
 use crate::setup::Setup;
-use crate::support::PATIENCE;
+use crate::support::{PATIENCE, Signal, wait_until};
 
 const LISTENERS: &str = r#"
 [[listen]]
@@ -115,4 +115,20 @@ fn udp_is_off_unless_configured() {
         socket.recv(&mut [0; 64]).unwrap_err().kind(),
         std::io::ErrorKind::ConnectionRefused
     );
+}
+
+#[test]
+fn a_stop_waits_for_the_datagrams_in_flight() {
+    let setup =
+        Setup::start(1, &format!("{LISTENERS}\n[shutdown]\ndelay = '0s'\ndeadline = '60s'"));
+    let (socket, server) = (connect(&setup), &setup.servers[0].process);
+    assert_eq!(ask(&socket, 1, "set n 0 0 1\r\n1\r\n"), "STORED\r\n");
+    server.freeze();
+    send(&socket, 2, "incr n 1\r\n");
+    assert!(ask(&socket, 3, "version\r\n").starts_with("VERSION"));
+    setup.proxy.process.signal(Signal::TERM);
+    let port = setup.proxy.port;
+    wait_until("it stops listening", || TcpStream::connect(("127.0.0.1", port)).is_err());
+    server.signal(Signal::CONT);
+    assert_eq!(receive(&socket, 2), b"2\r\n");
 }

@@ -2,8 +2,8 @@
 
 use super::slots::State;
 use super::{Pipeline, Turn};
+use crate::pool::Server;
 use crate::protocol::{Command, Form, Reply, Request, Style};
-use crate::store::{PREFETCH_KEYS, Store};
 
 impl Pipeline {
     /// If all that is in flight is a plain get for an embedded store, lets `answer` try to write
@@ -12,14 +12,14 @@ impl Pipeline {
     pub fn offer_lone_get(
         &mut self,
         turn: &mut Turn<'_>,
-        answer: impl FnOnce(&Store, &Request) -> bool,
+        answer: impl FnOnce(&Server, &Request) -> bool,
     ) {
         if let (1, Some(slot)) = (self.slots.len(), self.slots.front())
             && let State::Local(target) = slot.state()
             && target.terms.is_none()
             && slot.form.style == (Style::Key { last: true })
             && slot.request.command == Command::Get
-            && target.leaf.server.store().is_some_and(|store| answer(store, &slot.request))
+            && answer(&target.leaf.server, &slot.request)
         {
             // Nothing is left to render, but it is counted like any other.
             self.slots[0].form = Form::new(Style::Classic, true);
@@ -40,14 +40,9 @@ impl Pipeline {
                 if index + turn.unwritten > 0 && !self.has_bytes(turn) {
                     return;
                 }
-                if let Some(store) = target
-                    .leaf
-                    .server
-                    .store()
-                    .filter(|_| self.slots.counts().local > 1 && index >= prefetched)
-                {
-                    store.prefetch(self.slots.range(index..).map(|slot| &slot.request.key[..]));
-                    prefetched = index + PREFETCH_KEYS;
+                if self.slots.counts().local > 1 && index >= prefetched {
+                    let keys = self.slots.range(index..).map(|slot| &slot.request.key[..]);
+                    prefetched = index + target.leaf.server.prefetch(keys);
                 }
                 if let State::Local(target) = self.slots.leave(index) {
                     self.send(index, target, turn);

@@ -195,7 +195,7 @@ impl Pipeline {
             }
             self.slots.guard(index);
         }
-        if target.leaf.server.store().is_some() {
+        if target.leaf.server.is_local() {
             self.slots.enter(index, State::Local(target));
             return true;
         }

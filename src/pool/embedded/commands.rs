@@ -12,8 +12,14 @@ use crate::store::{Entry, Item, Store};
 const LONG_AGO: u32 = 1;
 
 #[inline]
-pub fn execute(store: &Store, request: &Request, now: u32, clock: &Clock) -> Reply {
-    let mut run = Run { entry: store.entry(&request.key, now), store, request, now, clock };
+pub fn execute(
+    entry: Entry<'_>,
+    store: &Store,
+    request: &Request,
+    now: u32,
+    clock: &Clock,
+) -> Reply {
+    let mut run = Run { entry, store, request, now, clock };
     match (request.command, request.meta.verb) {
         (_, Some(Verb::Debug)) => run.describe(),
         (Command::Get | Command::Gets | Command::Gat | Command::Gats | Command::Touch, _) => {
@@ -41,15 +47,15 @@ fn expiry(ttl: i32, now: u32, clock: &Clock) -> u32 {
     }
 }
 
-struct Run<'a> {
-    entry: Entry<'a>,
+struct Run<'a, 'e> {
+    entry: Entry<'e>,
     store: &'a Store,
     request: &'a Request,
     now: u32,
     clock: &'a Clock,
 }
 
-impl Run<'_> {
+impl Run<'_, '_> {
     #[inline]
     fn has(&self, flag: u8) -> bool {
         self.request.meta.has(flag)
