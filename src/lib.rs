@@ -19,6 +19,8 @@ mod protocol;
 mod report;
 mod route;
 mod server;
+#[cfg(test)]
+mod simulation;
 mod store;
 mod supervisor;
 mod sys;

@@ -40,6 +40,12 @@ fn fingerprint<C: std::borrow::Borrow<Content>>(contents: impl Iterator<Item = C
 }
 
 impl Sources {
+    /// Paths and contents of files that are on no disk.
+    #[cfg(test)]
+    pub fn of<const N: usize>(files: [(&str, &str); N]) -> Self {
+        Self(Arc::new(Mutex::new(files.map(|(path, text)| (path.into(), Ok(text.into()))).into())))
+    }
+
     pub fn read(&self, path: &Path) -> Content {
         self.0.lock().entry(path.into()).or_insert_with(|| read(path)).clone()
     }

@@ -26,6 +26,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use descriptors::Descriptors;
+#[cfg(test)]
+pub use dial::{Dialling, Network};
 pub use endpoint::{Endpoint, Named, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
 pub use host::Host;

@@ -10,9 +10,9 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 
-use super::{Answer, Context, Node, Plan, Route, Walk, unlabelled};
+use super::{Answer, Context, Invalidation, Node, Plan, Route, Walk, unlabelled};
 use crate::meter::Event;
-use crate::protocol::{Command, Reply, Request};
+use crate::protocol::{Command, Key, Reply, Request};
 
 pub struct Failover {
     children: Vec<Rc<Node>>,
@@ -106,6 +106,20 @@ impl Route for Failover {
                 reply = if further.is_failed() { reply } else { further };
             }
             reply
+        })
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        Box::pin(async {
+            let replies = join_all(self.children.iter().map(|it| it.invalidate(key, how, context)));
+            // As for a write, one child that answers is enough.
+            let best = replies.await.into_iter().max_by_key(|it| (it.is_ok(), !it.is_failed()));
+            best.unwrap_or_else(Reply::miss)
         })
     }
 }

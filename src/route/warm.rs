@@ -61,7 +61,9 @@ pub(super) async fn fill(
     context: &Context,
 ) -> Filled {
     let permit = scope.permit(&request.key, context);
-    let found = source.call(&read_for_copy(&request.key), context).await;
+    // A read for a token must not miss what the source's authority alone has.
+    let read = Request { wants_token: request.wants_token, ..read_for_copy(&request.key) };
+    let found = source.call(&read, context).await;
     let Some(add) = copy_of(Command::Add, &request.key, &found, context) else {
         let stays = found.is_ok();
         let reply = match found.status {

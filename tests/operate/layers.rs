@@ -3,7 +3,7 @@
 use crate::rig::*;
 
 /// A module may import only those after it.
-const ORDER: &str = "cli supervisor admin server report generation config lua route pool meter \
+const ORDER: &str = "simulation cli supervisor admin server report generation config lua route pool meter \
     store protocol buffer units logging net gate clock sys";
 
 /// The first name of each path that starts at the crate's root.

@@ -9,14 +9,15 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::history::{Kind, Operation, check, check_transcripts};
+use crate::check::{Arrivals, check};
+use crate::history::{Kind, Operation, Outcome, unrepeatable};
+use crate::recorder::{KEYS, Recorder, keys};
 use crate::relay::{Fault, Relay};
 use crate::support::{Memcached, Proxy, Signal, wait_until};
 use crate::trees::{Script, pools};
-use crate::workload::{KEYS, Worker};
 
 const SERVERS: usize = 6;
-const CLIENTS: usize = 4;
+const CLIENTS: u64 = 4;
 const STEPS: usize = 40;
 const PATIENT: &str = "timeout = \"20s\"";
 const HASTY: &str = "timeout = \"60ms\"\nprobe_interval = \"3ms\"";
@@ -43,9 +44,9 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 /// Fills the cache through the tree as it was before its migrations.
 fn preload(toml: &str, script: &Script, clock: &AtomicU64) -> Vec<Operation> {
     let proxy = Proxy::start(toml, &script.text(false));
-    let mut worker = Worker::new(proxy.client(), CLIENTS, 0, clock);
-    assert_eq!(worker.sweep(Kind::Set), KEYS);
-    worker.history
+    let mut recorder = Recorder::new(proxy.client(), CLIENTS, 0, clock);
+    assert_eq!(recorder.sweep(Kind::Set), KEYS);
+    recorder.history
 }
 
 /// Starts and ends faults, each step lasting until the clients have got some way.
@@ -87,34 +88,44 @@ fn run(seed: u64, script: Option<Script>, settings: &str, later: &str) -> Vec<St
         let tormentor =
             std::sync::Arc::new(scope.spawn(|| torment(&mut rng, &mut relays, clock, reload)));
         let clients = Vec::from_iter((0..CLIENTS).map(|number| {
-            let (mut worker, tormentor) =
-                (Worker::new(proxy.client(), number, seed, clock), tormentor.clone());
+            let (mut recorder, tormentor) =
+                (Recorder::new(proxy.client(), number, seed, clock), tormentor.clone());
             scope.spawn(move || {
                 while !tormentor.is_finished() {
-                    worker.random_batch();
+                    recorder.random_batch();
                     std::thread::sleep(Duration::from_millis(1));
                 }
-                worker.history
+                recorder.history
             })
         }));
         history.extend(clients.into_iter().flat_map(|client| client.join().unwrap()));
     });
 
     wait_until("it has reloaded", || proxy.metric("shuntly_reloads_total") >= 1.0);
-    let mut worker = Worker::new(proxy.client(), CLIENTS, seed, clock);
-    worker.sweep(Kind::Get);
+    let mut recorder = Recorder::new(proxy.client(), CLIENTS, seed, clock);
+    recorder.sweep(Kind::Get);
     wait_until("every key is served again", || {
-        worker.sweep(Kind::Set) + worker.sweep(Kind::Get) == 2 * KEYS
+        recorder.sweep(Kind::Set) + recorder.sweep(Kind::Get) == 2 * KEYS
     });
     wait_until("nothing is owed", || proxy.metric("shuntly_server_owed_keys") == 0.0);
-    history.extend(worker.history);
+    history.extend(recorder.history);
 
-    let hits = history.iter().filter(|operation| operation.value.is_some()).count();
+    let hits = history
+        .iter()
+        .filter(|operation| operation.is_done() && operation.kind.retrieves())
+        .count();
     let errors =
-        history.iter().filter(|operation| operation.reply.starts_with("SERVER_ERROR")).count();
+        history.iter().filter(|operation| matches!(operation.outcome, Outcome::Failed(_))).count();
     println!("seed {seed}: {} operations, {hits} hits, {errors} errors", history.len());
-    let transcripts = Vec::from_iter(relays.iter().flat_map(Relay::transcripts));
-    [check(&history), check_transcripts(&history, &transcripts)].concat()
+    let mut arrivals = Arrivals::default();
+    for transcript in relays.iter().flat_map(Relay::transcripts) {
+        let lines = Vec::from_iter(transcript.split("\r\n"));
+        let numbers = lines.windows(2).filter_map(|it| unrepeatable(it[0], it[1].as_bytes()));
+        arrivals.unrepeatable.extend(numbers);
+    }
+    // Real servers all count their tokens from one, so two keys can have the same.
+    history.iter_mut().for_each(|operation| operation.token = None);
+    check(&history, &keys(), &arrivals)
 }
 
 fn assert_sound(seed: u64, breaches: &[String]) {
@@ -161,16 +172,17 @@ fn random_trees_answer_as_one_memcached_does() {
         let (script, toml) = (Script::random(&mut rng), pools(&mut rng, &addresses, PATIENT));
         let (clock, model_clock) = (AtomicU64::new(1), AtomicU64::new(1));
         preload(&toml, &script, &clock);
-        Worker::new(servers[0].client(), CLIENTS, 0, &model_clock).sweep(Kind::Set);
+        Recorder::new(servers[0].client(), CLIENTS, 0, &model_clock).sweep(Kind::Set);
         let proxy = Proxy::start(&toml, &script.text(true));
-        let mut ours = Worker::new(proxy.client(), 0, seed, &clock);
-        let mut model = Worker::new(servers[0].client(), 0, seed, &model_clock);
+        let mut ours = Recorder::new(proxy.client(), 0, seed, &clock);
+        let mut model = Recorder::new(servers[0].client(), 0, seed, &model_clock);
         for _ in 0..100 {
             ours.random_batch();
             model.random_batch();
         }
         for (ours, model) in ours.history.iter().zip(&model.history) {
-            let (ours, model) = (format!("{ours:?}"), format!("{model:?}"));
+            let [ours, model] =
+                [ours, model].map(|it| Operation { token: None, ttl: 0, ..it.clone() });
             assert_eq!(ours, model, "FAULT_SEED={seed}\n{toml}{}", script.text(true));
         }
     }

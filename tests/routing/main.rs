@@ -6,10 +6,23 @@ mod support;
 mod commands;
 mod faults;
 mod functions;
-mod history;
 mod outages;
+mod recorder;
 mod relay;
 mod rig;
 mod routes;
 mod trees;
+
+// The fault test has the simulation's commands and checker, of which it uses a part.
+#[allow(dead_code)]
+#[path = "../../src/simulation/check/mod.rs"]
+mod check;
+#[allow(dead_code)]
+#[path = "../../src/simulation/history.rs"]
+mod history;
+#[allow(dead_code)]
+#[path = "../../src/simulation/wire.rs"]
+mod wire;
+#[allow(dead_code)]
+#[path = "../../src/simulation/workload.rs"]
 mod workload;

@@ -1,0 +1,119 @@
+//! What goes wrong, and what operators do, while clients work. Each fault ends by itself.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::server::Mischief::{self, *};
+use super::world::World;
+
+pub const LONGEST: Duration = Duration::from_millis(400);
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    /// Between one proxy or all and a server, in one direction or both.
+    Cut,
+    /// Some connections on such paths are held up while others are not.
+    Lossy,
+    Stall,
+    Misbehave(Mischief),
+    Reset,
+    KillServer,
+    Evict,
+    KillProxy,
+    Freeze,
+    Reload,
+}
+
+use Fault::*;
+
+const FAULTS: [Fault; 20] = [
+    Cut,
+    Cut,
+    Cut,
+    Cut,
+    Cut,
+    Lossy,
+    Lossy,
+    Stall,
+    Stall,
+    Misbehave(Garbage),
+    Misbehave(AnotherKey),
+    Misbehave(HangUp),
+    Misbehave(HangUpMidway),
+    Misbehave(Error),
+    Reset,
+    KillServer,
+    Evict,
+    KillProxy,
+    Freeze,
+    Reload,
+];
+
+/// Goes on until it is dropped.
+pub async fn torment(world: Rc<World>, mut rng: Rng) {
+    // A few kinds in each run, so that one does not always hide what another would show.
+    let (count, most_millis) = (rng.usize(2..10), rng.u64(60..300));
+    let faults = rng.choose_multiple(FAULTS, if world.scenario.has_faults { count } else { 0 });
+    loop {
+        sleep(Duration::from_millis(rng.u64(1..most_millis))).await;
+        if world.scenario.has_edits && rng.u64(..600) < most_millis {
+            inject(&world, Reload, &mut rng);
+        } else if let Some(&fault) = rng.choice(&faults) {
+            inject(&world, fault, &mut rng);
+        }
+    }
+}
+
+fn inject(world: &Rc<World>, fault: Fault, rng: &mut Rng) {
+    let (server, machine) = (rng.usize(..world.servers.len()), rng.usize(..world.machines.len()));
+    let span = Duration::from_millis(rng.u64(5..LONGEST.as_millis() as u64));
+    let (until, seed) = (Instant::now() + span, rng.u64(..));
+    let machines = if rng.bool() { machine..machine + 1 } else { 0..world.machines.len() };
+    let ways = [("to", 0..1), ("from", 1..2), ("to and from", 0..2)];
+    let (way, directions) = &ways[rng.usize(..3)];
+    let uplinks = world.machines[machines.clone()].iter().map(|it| &it.uplink.servers[server].1);
+    let paths = uplinks.flat_map(|paths| &paths[directions.clone()]).map(|path| path.lock());
+    world.log.note(|| match fault {
+        Cut | Lossy => {
+            format!("{fault:?} for {span:?}: machines {machines:?} {way} server {server}")
+        }
+        KillProxy | Freeze => format!("{fault:?} for {span:?}: machine {machine}"),
+        Reload => "the files change".into(),
+        _ => format!("{fault:?} for {span:?}: server {server}"),
+    });
+    let server = || world.servers[server].0.lock();
+    match fault {
+        Cut => paths.for_each(|mut path| path.cut_until = path.cut_until.max(until)),
+        Lossy => paths.for_each(|mut path| (path.lossy_until, path.most_hiccup) = (until, span)),
+        Stall => server().stalled_until = until,
+        Misbehave(mischief) => server().mischief = Some((mischief, until)),
+        Reset => server().hang_up(),
+        KillServer => server().kill(until),
+        Evict => server().memcached.evict(|| rng.bool()),
+        Freeze => _ = world.proxy(machine).as_ref().map(|proxy| proxy.frozen_until.set(until)),
+        KillProxy => {
+            if world.machines[machine].proxy.take().is_some() {
+                let world = world.clone();
+                spawn_local(async move {
+                    sleep_until(until).await;
+                    world.start(machine, world.files(), seed).await;
+                });
+            }
+        }
+        Reload if world.edition.get() + 1 == world.scenario.editions.len() => {}
+        Reload => {
+            world.edition.update(|edition| edition + 1);
+            for machine in 0..world.machines.len() {
+                let (world, delay) = (world.clone(), Duration::from_millis(rng.u64(..100)));
+                spawn_local(async move {
+                    sleep(delay).await;
+                    world.reload(machine);
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Whole proxies, their clients and model servers on one thread, under a simulated clock and
+//! network. A seed fixes everything. `docs/testing.md` says how to run and replay it.
+
+mod check;
+mod client;
+mod faults;
+mod history;
+mod log;
+mod memcached;
+mod pipe;
+mod proxy;
+mod run;
+mod scenario;
+mod server;
+mod trees;
+mod wire;
+mod workload;
+mod world;
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::{Arc, Once, mpsc};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::task::LocalSet;
+
+use self::log::Log;
+
+const SEEDS: Range<u64> = 0..300;
+/// Real time, for a loop that never yields.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+thread_local! {
+    /// Tokio swallows the panic of a task, so a hook notes it for the run on that thread.
+    static PANICS: RefCell<Vec<String>> = const { RefCell::new(Vec::new()) };
+}
+
+fn note_panics() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            _ = PANICS.try_with(|panics| panics.borrow_mut().push(format!("panic: {panic}")));
+            report(panic);
+        }));
+    });
+}
+
+/// The breaches of the promises in one run, and its history if that is wanted.
+fn simulate(seed: u64, wants_history: bool) -> (Vec<String>, String) {
+    note_panics();
+    let (history, (finished, breaches)) = (Arc::<Mutex<String>>::default(), mpsc::channel());
+    let text = wants_history.then(|| history.clone());
+    // A thread of its own, so that nothing thread-local passes from one run to the next.
+    let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(move || {
+        let breaches = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            let mut builder = tokio::runtime::Builder::new_current_thread();
+            let runtime = builder.enable_time().start_paused(true).build().unwrap();
+            let _entered = runtime.enter();
+            LocalSet::new().block_on(&runtime, run::run(seed, Log::new(text)))
+        }));
+        _ = finished.send([PANICS.take(), breaches.unwrap_or_default()].concat());
+    });
+    thread.unwrap();
+    let breaches = breaches.recv_timeout(PATIENCE);
+    let history = history.lock().clone();
+    (breaches.unwrap_or_else(|_| vec!["hang: the run does not end".into()]), history)
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(text) = std::env::var("SIM_SEED") else { return SEEDS };
+    let number = |text: &str| text.parse::<u64>().expect("SIM_SEED is N or N..M");
+    let (from, to) = text.split_once("..").unwrap_or((&text, ""));
+    number(from)..if to.is_empty() { number(from) + 1 } else { number(to) }
+}
+
+#[test]
+fn every_seed_keeps_the_promises() {
+    let (started, wants_history) = (Instant::now(), std::env::var_os("SIM_HISTORY").is_some());
+    let mut failed = Vec::new();
+    for seed in seeds() {
+        let (breaches, history) = simulate(seed, wants_history);
+        print!("{history}");
+        if let Some(first) = breaches.first() {
+            println!("seed {seed}, the first of {} breaches: {first}", breaches.len());
+            println!("  SIM_SEED={seed} SIM_HISTORY=1 cargo test --lib every_seed -- --nocapture");
+            failed.push(seed);
+        }
+    }
+    let (count, seconds) = (seeds().count(), started.elapsed().as_secs_f64());
+    println!("{count} seeds in {seconds:.1} s, {:.1} a second", count as f64 / seconds);
+    assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+}
+
+/// Another process has other addresses, and other seeds for its hash maps.
+#[test]
+fn a_seed_gives_the_same_history_in_another_process() {
+    let seeds = 1000..1030;
+    let mut other = std::process::Command::new(std::env::current_exe().unwrap());
+    other.args(["every_seed_keeps_the_promises", "--nocapture"]).env("SIM_HISTORY", "1");
+    let output = other.env("SIM_SEED", format!("{seeds:?}")).output().unwrap();
+    let output = String::from_utf8(output.stdout).unwrap();
+    let mut rest = &output[..];
+    for seed in seeds {
+        let history = simulate(seed, true).1;
+        assert!(history.lines().count() > 500, "seed {seed} did next to nothing");
+        let found = rest.split_once(&history);
+        rest = found.unwrap_or_else(|| panic!("seed {seed} has two histories")).1;
+    }
+}

@@ -1,0 +1,95 @@
+//! One seed, from the first write to the verdict.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
+
+use super::check::{Arrivals, check};
+use super::client::Client;
+use super::faults::{LONGEST, torment};
+use super::history::Kind;
+use super::log::Log;
+use super::scenario::Scenario;
+use super::world::World;
+
+/// The batches of all clients together, and about how many milliseconds they take.
+const BATCHES: u64 = 72;
+const MILLIS: u64 = 800;
+/// How long after the last fault every server must be back, with nothing owed.
+const RECOVERY: Duration = Duration::from_secs(10);
+
+/// Returns the breaches of the promises.
+pub async fn run(seed: u64, log: Log) -> Vec<String> {
+    let rng = &mut Rng::with_seed(seed);
+    let scenario = Scenario::new(rng);
+    log.note(|| scenario.to_string());
+    let world = &Rc::new(World::new(scenario, rng, log));
+    let machines = 0..world.machines.len();
+    for machine in machines.clone() {
+        world.start(machine, world.scenario.first.clone(), rng.u64(..)).await;
+    }
+    sweep(world, Kind::Set, rng).await;
+    if world.scenario.first != world.files() {
+        machines.clone().for_each(|machine| world.reload(machine));
+        sleep(Duration::from_millis(1)).await;
+    }
+
+    let tormentor = spawn_local(torment(world.clone(), rng.fork()));
+    let clients = rng.usize(2..=3) * machines.len();
+    let work = |number| {
+        let client = Client::new(world, number % machines.len(), rng.fork());
+        spawn_local(client.work(BATCHES.div_ceil(clients as u64), MILLIS))
+    };
+    join_all(Vec::from_iter((0..clients).map(work))).await;
+    tormentor.abort();
+
+    if world.scenario.has_faults {
+        recover(world).await;
+    }
+    for kind in [Kind::Get, Kind::Set, Kind::Get] {
+        sweep(world, kind, rng).await;
+    }
+    let mut arrivals = Arrivals::default();
+    for mut server in world.servers.iter().map(|server| server.0.lock()) {
+        arrivals.unrepeatable.append(&mut server.arrivals.unrepeatable);
+        arrivals.stored.append(&mut server.arrivals.stored);
+    }
+    [world.breaches.take(), check(&world.history.take(), &world.scenario.keys, &arrivals)].concat()
+}
+
+/// One command on every key, through one proxy after another.
+async fn sweep(world: &Rc<World>, kind: Kind, rng: &mut Rng) {
+    for machine in 0..world.machines.len() {
+        Client::new(world, machine, rng.fork()).sweep(kind).await;
+    }
+}
+
+async fn recover(world: &World) {
+    if let Some(old) = world.scenario.old_server {
+        let server = &mut *world.servers[old].0.lock();
+        server.kill(Instant::now());
+        server.memcached.is_old = false;
+    }
+    // What a fault held up can be held up once more on its way back.
+    sleep(3 * LONGEST).await;
+    let deadline = Instant::now() + RECOVERY;
+    let troubles = || {
+        let of = |machine| world.proxy(machine).as_ref().unwrap().troubles();
+        Vec::from_iter((0..world.machines.len()).flat_map(of))
+    };
+    while !troubles().is_empty() {
+        if Instant::now() > deadline {
+            return world.breaches.borrow_mut().push(format!("no recovery: {:?}", troubles()));
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+    world.log.note(|| "all is calm".into());
+    world.is_calm.set(true);
+    // Commands whose clients went away have ended by now.
+    let now = world.tick();
+    world.history.borrow_mut().iter_mut().for_each(|it| it.answered = it.answered.min(now));
+}

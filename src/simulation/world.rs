@@ -1,0 +1,95 @@
+//! The machines of one run, and what has happened on them.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::history::Operation;
+use super::log::Log;
+use super::pipe::Path;
+use super::proxy::{Proxy, Uplink};
+use super::scenario::{Files, Scenario};
+use super::server::Server;
+
+/// How far a proxy's wall clock can be from the servers', in seconds.
+const MOST_SKEW: u64 = 300;
+
+/// Where a proxy runs. It outlasts the proxy.
+pub struct Machine {
+    pub uplink: Uplink,
+    pub proxy: RefCell<Option<Proxy>>,
+    /// Its wall clock is this far ahead, less `MOST_SKEW`.
+    skew: Duration,
+}
+
+pub struct World {
+    pub scenario: Scenario,
+    pub log: Log,
+    pub servers: Vec<Server>,
+    pub machines: Vec<Machine>,
+    pub is_calm: Cell<bool>,
+    /// The edition that is on every machine's disk.
+    pub edition: Cell<usize>,
+    pub history: RefCell<Vec<Operation>>,
+    pub breaches: RefCell<Vec<String>>,
+    ticks: Cell<u64>,
+    starts: Cell<usize>,
+}
+
+impl World {
+    pub fn new(scenario: Scenario, rng: &mut Rng, log: Log) -> Self {
+        let limits = scenario.servers.iter().enumerate();
+        let servers = Vec::from_iter(limits.map(|(it, &limit)| Server::new(it, limit, rng, &log)));
+        scenario.old_server.inspect(|&old| servers[old].0.lock().memcached.is_old = true);
+        let machines = Vec::from_iter((0..scenario.proxies.len()).map(|machine| {
+            let skew = if rng.bool() { MOST_SKEW * 1000 } else { rng.u64(..2 * MOST_SKEW * 1000) };
+            let window = if rng.bool() { 4096 } else { 1 << 20 };
+            let paths = |it: &Server| (it.clone(), [(); 2].map(|()| Path::new(rng, window)));
+            let uplink = Uplink { machine, servers: servers.iter().map(paths).collect() };
+            Machine { uplink, proxy: RefCell::default(), skew: Duration::from_millis(skew) }
+        }));
+        let is_calm = Cell::new(!scenario.has_faults);
+        let (edition, history, breaches, ticks, starts) = Default::default();
+        Self {
+            scenario,
+            log,
+            servers,
+            machines,
+            is_calm,
+            edition,
+            history,
+            breaches,
+            ticks,
+            starts,
+        }
+    }
+
+    /// Numbers operations and connections, and orders all that clients do.
+    pub fn tick(&self) -> u64 {
+        self.ticks.update(|ticks| ticks + 1);
+        self.ticks.get()
+    }
+
+    pub fn proxy(&self, machine: usize) -> Ref<'_, Option<Proxy>> {
+        self.machines[machine].proxy.borrow()
+    }
+
+    pub fn files(&self) -> Files {
+        self.scenario.editions[self.edition.get()].clone()
+    }
+
+    pub async fn start(&self, machine: usize, files: Files, seed: u64) {
+        let Machine { uplink, proxy, skew } = &self.machines[machine];
+        let number = self.starts.replace(self.starts.get() + 1);
+        self.log.note(|| format!("machine {machine} starts proxy {number}"));
+        let unix_time = self.log.unix_time() + *skew - Duration::from_secs(MOST_SKEW);
+        let files = (files, self.edition.get());
+        proxy.replace(Some(Proxy::start(number, files, (unix_time, seed), uplink.clone()).await));
+    }
+
+    pub fn reload(&self, machine: usize) {
+        self.log.note(|| format!("machine {machine} reloads edition {}", self.edition.get()));
+        self.proxy(machine).as_ref().inspect(|it| it.reload(self.files(), self.edition.get()));
+    }
+}
