@@ -1,9 +1,8 @@
 //! The routes in front of servers that have no meta commands, for which twemproxy stands.
 
-use crate::lease::stampede;
 use crate::rig::{noise, pool, proxy_with};
 use crate::support::twemproxy::Twemproxy;
-use crate::support::{Memcached, Proxy};
+use crate::support::{Memcached, Proxy, wait_until};
 use crate::wire::WIRES;
 
 /// The pools `old` and `older` lack meta commands; `new` has them.
@@ -62,9 +61,13 @@ fn near_keeps_copies_and_a_lease_still_holds() {
     let servers = Servers::start();
     let route = "route.near { route.lease { pools.old, wait = '60s', hold = '120s', refresh = '5s' }, \
         cache = pools.near, ttl = '1h' }";
-    let proxies = [(); 2].map(|()| servers.proxy(route));
-    assert_eq!(stampede(&proxies, 24, "k", b"v"), 1);
-    let mut client = proxies[0].client();
+    let proxy = servers.proxy(route);
+    let (mut client, mut waiter) = (proxy.client(), proxy.client());
+    assert_eq!(client.get("k"), None);
+    waiter.send("get k\r\n");
+    wait_until("the read waits", || proxy.metric("shuntly_lease_waits_total") == 1.0);
+    client.set("k", "v");
+    assert_eq!(waiter.values().unwrap()[0].1, b"v");
     client.get("k");
     servers.old.client().set("k", "unseen");
     assert_eq!(client.get("k").unwrap(), "v");
