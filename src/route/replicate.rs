@@ -166,7 +166,7 @@ async fn decide(
     let permit = Scope::Replicas.permit(&request.key, context).filter(|_| copyable);
     let mut item = None;
     if let Some(permit) = &permit {
-        let found = copies[authority].call(&read_for_copy(&request.key), context).await;
+        let found = copies[authority].call(&read_for_copy(&request.key), &context.aside()).await;
         let set = copy_of(Command::Set, &request.key, &found, context);
         item = (set.or_else(|| as_written(request, &found)))
             .and_then(|set| Some((set, permit.commit(context)?)));

@@ -29,7 +29,8 @@ impl Shadow {
         (point as f64) < self.percent / 100.0 * 2f64.powi(32)
     }
 
-    fn mirror(&self, request: &Request, context: &Context) {
+    /// With `how`, the request is a delete that stands for that invalidation.
+    fn mirror(&self, request: &Request, how: Option<Invalidation>, context: &Context) {
         let ((requests, bytes), len) = (self.in_flight.get(), request.value.len());
         if requests >= MOST_REQUESTS || bytes >= MOST_BYTES || !buffer::has_room(len) {
             return context.count(Event::ShadowDropped);
@@ -38,7 +39,10 @@ impl Shadow {
         let (copy, in_flight) = (self.copy.clone(), self.in_flight.clone());
         let (request, context) = (request.clone(), context.detached());
         tokio::task::spawn_local(async move {
-            copy.call(&request, &context).await;
+            match how {
+                Some(how) => copy.invalidate(&request.key, &how, &context).await,
+                None => copy.call(&request, &context).await,
+            };
             in_flight.update(|(requests, bytes)| (requests - 1, bytes - len));
         });
     }
@@ -59,7 +63,7 @@ impl Route for Shadow {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         if self.mirrors(request) {
-            self.mirror(request, context);
+            self.mirror(request, None, context);
         }
         Box::pin(self.main.call(request, context))
     }
@@ -72,7 +76,8 @@ impl Route for Shadow {
     ) -> Answer<'a> {
         let delete = Request::new(Command::Delete, key.clone());
         if self.mirrors(&delete) {
-            self.mirror(&delete, context);
+            // The copy may be where the write went. It was not passed over, so it owes nothing.
+            self.mirror(&delete, Some(Invalidation { passed_over: false, ..how.clone() }), context);
         }
         Box::pin(self.main.invalidate(key, how, context))
     }

@@ -4,8 +4,10 @@
 
 use std::rc::Rc;
 
-use super::{Answer, Context, Explanation, Node, Origin, Plan, Route, Traits, Walk};
-use crate::protocol::{Command, Request};
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Traits, Walk, fan_out,
+};
+use crate::protocol::{Cause, Command, Key, Reply, Request};
 
 enum By {
     /// The index of each command's branch.
@@ -71,6 +73,25 @@ impl Route for Switch {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(self.pick(request, &context.journey.origin).1.call(request, context))
+    }
+
+    fn invalidate<'a>(
+        &'a self,
+        key: &'a Key,
+        how: &'a Invalidation,
+        context: &'a Context,
+    ) -> Answer<'a> {
+        let (_, own) =
+            self.pick(&Request::new(Command::Delete, key.clone()), &context.journey.origin);
+        Box::pin(fan_out(self.branches.iter().map(|(_, child)| child), move |child| async move {
+            match child.invalidate(key, how, context).await {
+                // Such as the `no route` of a missing `otherwise`, which a delete would never meet.
+                reply if reply.failed_by(Cause::Route) && !std::ptr::eq(child, &**own) => {
+                    Reply::miss()
+                }
+                reply => reply,
+            }
+        }))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
