@@ -15,6 +15,8 @@ mod globals;
 mod message;
 mod sandbox;
 mod select;
+#[cfg(test)]
+pub mod testing;
 mod value;
 
 use std::path::{Path, PathBuf};

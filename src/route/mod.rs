@@ -28,6 +28,8 @@ pub mod rewrite;
 pub mod shadow;
 mod state;
 pub mod switch;
+#[cfg(test)]
+mod tests;
 pub mod ttl;
 pub mod warm;
 
