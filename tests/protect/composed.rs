@@ -1,9 +1,8 @@
 //! The routes over one another, and over failover and replication.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use crate::lease::stampede;
-use crate::rig::{Gate, clients, keys, noise, pool, proxy, proxy_with};
+use crate::rig::{clients, keys, noise, pool, proxy, proxy_with, relayed};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{Memcached, wait_until};
 use crate::wire::WIRES;
 
@@ -92,16 +91,16 @@ fn all_five_work_while_the_first_pool_is_dead() {
 #[test]
 fn nothing_written_over_during_an_outage_comes_back() {
     for (route, fork) in ALL.into_iter().flat_map(|it| [(it, FAILOVER), (it, REPLICATE)]) {
-        let (main, other) = (Memcached::start(), Memcached::start());
-        let (gate, route) = (Gate::to(&main), nest(&[route, fork]));
-        let proxy = proxy_with(&(gate.pool("main") + &pool("other", [&other])), &route);
-        let up = format!("shuntly_server_up{{server=\"127.0.0.1:{}\"", gate.port);
+        let (mut relay, other) = (Relay::start(), Memcached::start());
+        let route = nest(&[route, fork]);
+        let proxy = proxy_with(&(relayed("main", &relay) + &pool("other", [&other])), &route);
+        let up = format!("shuntly_server_up{{server=\"{}\"", relay.address());
         let mut talker = WIRES[0].to(&proxy);
         for version in 0..5 {
             let (value, cut) = (noise(version, 3000), version % 2 == 0);
             talker.set("n:k", &value);
             assert!(talker.get("n:k").unwrap() == value, "{route}");
-            gate.cut.store(cut, SeqCst);
+            relay.inject(if cut { Fault::Cut } else { Fault::None });
             wait_until("the proxy notices", || {
                 talker.touch("probe", 0);
                 proxy.metric(&up) == f64::from(!cut)

@@ -1,9 +1,9 @@
 //! `route.namespace`: drops, evictions and the stamps that a proxy remembers.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::rig::{Gate, clients, keys, pool, proxy, proxy_with};
+use crate::rig::{clients, keys, pool, proxy, proxy_with, relayed};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{Memcached, wait_until};
 use crate::wire::WIRES;
 
@@ -146,19 +146,18 @@ fn a_delete_or_drop_during_an_outage_still_holds_after_it() {
     for (route, delete) in
         routes.into_iter().flat_map(|it| [(it, "delete n:k"), (it, "delete n:*")])
     {
-        let (main, other) = (Memcached::start(), Memcached::start());
-        let gate = Gate::to(&main);
-        let proxy = proxy_with(&(gate.pool("main") + &pool("other", [&other])), route);
+        let (mut relay, other) = (Relay::start(), Memcached::start());
+        let proxy = proxy_with(&(relayed("main", &relay) + &pool("other", [&other])), route);
         let (mut client, up) =
-            (proxy.client(), format!("shuntly_server_up{{server=\"127.0.0.1:{}\"", gate.port));
+            (proxy.client(), format!("shuntly_server_up{{server=\"{}\"", relay.address()));
         client.set("n:k", "old");
         assert_eq!(client.get("n:k").unwrap(), "old");
-        gate.cut.store(true, SeqCst);
+        relay.inject(Fault::Cut);
         wait_until("the server is down", || {
             client.get("plain").is_none() && proxy.metric(&up) == 0.0
         });
         assert!(!client.ask(delete).contains("ERROR"), "{route}");
-        gate.cut.store(false, SeqCst);
+        relay.inject(Fault::None);
         wait_until("the server is back", || {
             let back = proxy.metric(&up) == 1.0;
             assert_eq!(client.get("n:k"), None, "{route}");

@@ -3,7 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::scope;
 
-use crate::rig::{Gate, clients, pool, proxy, proxy_with};
+use crate::rig::{clients, pool, proxy, proxy_with, relayed};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{Client, Memcached, Proxy, free_port, wait_until};
 use crate::wire::WIRES;
 
@@ -113,17 +114,16 @@ fn a_copy_ends_with_its_ttl_or_with_the_item() {
 
 #[test]
 fn concurrent_misses_make_one_request() {
-    let server = Memcached::start();
-    let gate = Gate::to(&server);
-    let proxy = proxy_with(&gate.pool("main"), LASTING);
-    server.client().set("k", "HELD");
-    gate.holding.store(true, SeqCst);
+    let mut relay = Relay::start();
+    let proxy = proxy_with(&relayed("main", &relay), LASTING);
+    relay.direct().set("k", "HELD");
+    relay.inject(Fault::Holding("HELD"));
     let mut talkers = Vec::from_iter((0..50).map(|index| WIRES[index / 25].to(&proxy)));
     talkers.iter_mut().for_each(|talker| talker.send_get("k", false));
     wait_until("all have missed", || proxy.metric("shuntly_near_misses_total") == 50.0);
-    gate.holding.store(false, SeqCst);
+    relay.inject(Fault::None);
     talkers.iter_mut().for_each(|talker| assert_eq!(talker.item("k").unwrap().value, b"HELD"));
-    assert_eq!(reads(&server), 1);
+    assert_eq!(reads(&relay.server), 1);
 }
 
 #[test]
@@ -131,19 +131,18 @@ fn a_write_spoils_a_fill_in_flight_and_those_who_join_it() {
     for (write, value) in
         [("set k 0 0 3\r\nnew", Some("new")), ("delete k", None), ("flush_all", None)]
     {
-        let server = Memcached::start();
-        let gate = Gate::to(&server);
-        let proxy = proxy_with(&gate.pool("main"), LASTING);
-        server.client().set("k", "HELD");
+        let mut relay = Relay::start();
+        let proxy = proxy_with(&relayed("main", &relay), LASTING);
+        relay.direct().set("k", "HELD");
         // Connections are dealt to workers in turn, so the writer's replies are not held.
         let [mut reader, mut writer, mut late, other] = clients(&proxy);
-        gate.holding.store(true, SeqCst);
+        relay.inject(Fault::Holding("HELD"));
         reader.send("get k\r\n");
-        wait_until("the fill is in flight", || gate.has_held.load(SeqCst));
+        wait_until("the fill is in flight", || relay.has_held());
         writer.ask(write);
         late.send("get k\r\n");
         wait_until("the late read has missed", || proxy.metric("shuntly_near_misses_total") == 2.0);
-        gate.holding.store(false, SeqCst);
+        relay.inject(Fault::None);
         assert_eq!(reader.values().unwrap()[0].1, b"HELD");
         assert_eq!(late.values().unwrap().pop().map(|found| found.1), value.map(Vec::from));
         all_read(&mut [reader, writer, late, other], "k", value);

@@ -1,16 +1,21 @@
 //! Servers and proxies for these tests, and ways to look behind a proxy.
 
-use std::io::{BufRead, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::io::{BufRead, Read};
 
+use crate::support::relay::Relay;
 use crate::support::{Client, Memcached, Proxy, addresses, wait_until};
 
 /// A `[pools.NAME]` table whose timeout a loaded machine does not reach.
 pub fn pool<'a>(name: &str, servers: impl IntoIterator<Item = &'a Memcached>) -> String {
-    let servers = addresses(servers);
+    table(name, &addresses(servers))
+}
+
+/// The same for the server behind a relay.
+pub fn relayed(name: &str, relay: &Relay) -> String {
+    table(name, &format!("[{:?}]", relay.address()))
+}
+
+fn table(name: &str, servers: &str) -> String {
     format!("[pools.{name}]\nservers = {servers}\ntimeout = \"20s\"\nprobe_interval = \"20ms\"\n")
 }
 
@@ -63,53 +68,4 @@ pub fn is_waiting(client: &Client) -> bool {
     let silent = client.0.buffer().is_empty() && stream.peek(&mut [0]).is_err();
     stream.set_nonblocking(false).unwrap();
     silent
-}
-
-/// A relay to a server. It can hold back replies that contain `HELD`, or play dead.
-#[derive(Clone, Default)]
-pub struct Gate {
-    pub port: u16,
-    pub holding: Arc<AtomicBool>,
-    pub has_held: Arc<AtomicBool>,
-    pub cut: Arc<AtomicBool>,
-}
-
-impl Gate {
-    pub fn to(server: &Memcached) -> Self {
-        let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.address());
-        let gate = Self { port: listener.local_addr().unwrap().port(), ..Self::default() };
-        let shared = gate.clone();
-        std::thread::spawn(move || {
-            for near in listener.incoming().flatten().filter(|_| !shared.cut.load(SeqCst)) {
-                let Ok(far) = TcpStream::connect(&target) else { return };
-                shared.relay(near.try_clone().unwrap(), far.try_clone().unwrap(), false);
-                shared.relay(far, near, true);
-            }
-        });
-        gate
-    }
-
-    pub fn pool(&self, name: &str) -> String {
-        let server = format!("servers = [\"127.0.0.1:{}\"]", self.port);
-        format!("[pools.{name}]\n{server}\ntimeout = \"20s\"\nprobe_interval = \"20ms\"\n")
-    }
-
-    fn relay(&self, mut from: TcpStream, mut to: TcpStream, replies: bool) {
-        let gate = self.clone();
-        to.set_nodelay(true).unwrap();
-        std::thread::spawn(move || {
-            let mut buffer = vec![0; 1 << 16];
-            while let Ok(len @ 1..) = from.read(&mut buffer) {
-                let marked = replies && buffer[..len].windows(4).any(|four| four == b"HELD");
-                while marked && gate.holding.load(SeqCst) {
-                    gate.has_held.store(true, SeqCst);
-                    std::thread::sleep(Duration::from_millis(2));
-                }
-                if gate.cut.load(SeqCst) || to.write_all(&buffer[..len]).is_err() {
-                    break;
-                }
-            }
-            let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
-        });
-    }
 }

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use crate::check::{Arrivals, check};
 use crate::history::{Kind, Operation, Outcome, unrepeatable};
 use crate::recorder::{KEYS, Recorder, keys};
-use crate::relay::{Fault, Relay};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{Memcached, Proxy, Signal, wait_until};
 use crate::trees::{Script, pools};
 

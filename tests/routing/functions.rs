@@ -1,7 +1,7 @@
 //! `route.select` and `route.custom`, when they work and when they do not.
 
-use crate::relay::Fault;
 use crate::rig::{A, B, Rig};
+use crate::support::relay::Fault;
 use crate::support::wait_until;
 
 const FAILED: &str = "SERVER_ERROR the route script failed";

@@ -8,7 +8,6 @@ mod faults;
 mod functions;
 mod outages;
 mod recorder;
-mod relay;
 mod rig;
 mod routes;
 mod trees;

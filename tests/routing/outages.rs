@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
-use crate::relay::Fault;
 use crate::rig::{A, B, C, Rig, assert_fails};
+use crate::support::relay::Fault;
 use crate::support::{Client, Memcached, Proxy, Signal, addresses, wait_until};
 
 const FAILOVER: &str = "return route.failover { pools.a, pools.b }";

@@ -1,6 +1,6 @@
 //! A proxy over one-server pools named `a`, `b`, `c` and so on, each behind a relay.
 
-use crate::relay::{Fault, Relay};
+use crate::support::relay::{Fault, Relay};
 use crate::support::{Client, Proxy, wait_until};
 
 pub const A: usize = 0;

@@ -2,8 +2,8 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::relay::Fault;
 use crate::rig::{A, B, C, Rig, assert_fails};
+use crate::support::relay::Fault;
 use crate::support::{Client, Memcached, Proxy, addresses, free_port, wait_until};
 
 #[test]

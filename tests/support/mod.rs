@@ -7,6 +7,7 @@
 #![allow(dead_code)]
 
 pub mod network;
+pub mod relay;
 pub mod twemproxy;
 
 use std::io::{BufRead, BufReader, Read, Write};

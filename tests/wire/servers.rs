@@ -1,44 +1,28 @@
 //! What reaches the servers, and what a client sees when one of them is gone.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
-
 use crate::packet::{FLUSH, GET, GETKQ, NOOP, Packet, SET};
 use crate::setup::{Setup, check, pool};
+use crate::support::relay::Relay;
 use crate::support::{Client, Memcached, Proxy, addresses, wait_until};
 
 /// A proxy with one worker, whose traffic to a real server is written down on the way.
 struct Tapped {
     proxy: Proxy,
-    heard: Arc<Mutex<Vec<u8>>>,
-    _server: Memcached,
+    relay: Relay,
 }
 
 impl Tapped {
     fn start() -> Self {
-        let (server, tap) = (Memcached::start(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let toml =
-            format!("threads = 1\n{}", pool(&format!("[\"{}\"]", tap.local_addr().unwrap())));
-        let (heard, port) = (Arc::<Mutex<Vec<u8>>>::default(), server.port);
-        let record = heard.clone();
-        std::thread::spawn(move || {
-            for proxy in tap.incoming().flatten() {
-                let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
-                relay(&proxy, &server, record.clone());
-                relay(&server, &proxy, Arc::default());
-            }
-        });
-        let tapped = Self { proxy: Proxy::start(&toml, ""), heard, _server: server };
+        let relay = Relay::start();
+        let toml = format!("threads = 1\n{}", pool(&format!("[{:?}]", relay.address())));
+        let tapped = Self { proxy: Proxy::start(&toml, ""), relay };
         assert_eq!(tapped.proxy.client().get("connect"), None);
         tapped.take();
         tapped
     }
 
     fn take(&self) -> String {
-        String::from_utf8(std::mem::take(&mut self.heard.lock().unwrap()))
-            .unwrap()
-            .replace("\r\n", "|")
+        self.relay.take_sent().replace("\r\n", "|")
     }
 
     /// What the server hears of these commands.
@@ -50,17 +34,6 @@ impl Tapped {
         assert_eq!(self.proxy.client().ask("touch end 0"), "NOT_FOUND");
         self.take().strip_suffix("touch end 0|").unwrap().into()
     }
-}
-
-fn relay(from: &TcpStream, to: &TcpStream, record: Arc<Mutex<Vec<u8>>>) {
-    let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-    std::thread::spawn(move || {
-        let mut block = [0; 4096];
-        while let Ok(len @ 1..) = from.read(&mut block) {
-            record.lock().unwrap().extend(&block[..len]);
-            let _ = to.write_all(&block[..len]);
-        }
-    });
 }
 
 #[test]

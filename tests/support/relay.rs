@@ -1,5 +1,6 @@
 //! A real memcached behind a relay that injects faults and records what the proxy sends.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{oneshot, watch};
 
-use crate::support::{Client, Memcached, wait_until};
+use super::{Client, Memcached, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -24,6 +25,8 @@ pub enum Fault {
     OnlyVersion,
     /// Requests are carried out, and their replies held.
     Mute,
+    /// The same for a reply that has this text, and those behind it on its connection.
+    Holding(&'static str),
     /// Each block of replies is held for up to this long.
     Late(Duration),
     Pieces,
@@ -41,11 +44,19 @@ const GARBAGE: [&[u8]; 5] = [
 /// What came in on one connection.
 type Transcript = Arc<Mutex<Vec<u8>>>;
 
+/// What all the connections of a relay note together.
+#[derive(Default)]
+struct Notes {
+    sent: Mutex<Vec<u8>>,
+    has_held: AtomicBool,
+}
+
 pub struct Relay {
     port: u16,
-    server: Memcached,
+    pub server: Memcached,
     fault: watch::Sender<Fault>,
     transcripts: Arc<Mutex<Vec<Transcript>>>,
+    notes: Arc<Notes>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -57,13 +68,20 @@ impl Relay {
         let (port, upstream) = (listener.local_addr().unwrap().port(), server.port);
         let ((fault, faults), (stop, stopped)) = (watch::channel(Fault::None), oneshot::channel());
         let transcripts = Arc::<Mutex<Vec<Transcript>>>::default();
-        let all = transcripts.clone();
+        let notes = Arc::<Notes>::default();
+        let (all, shared) = (transcripts.clone(), notes.clone());
         let accept = async move {
             let listener = TcpListener::from_std(listener).unwrap();
             while let Ok((proxy, _)) = listener.accept().await {
                 let transcript = Transcript::default();
                 all.lock().unwrap().push(transcript.clone());
-                tokio::spawn(connection(proxy, upstream, faults.clone(), transcript));
+                tokio::spawn(connection(
+                    proxy,
+                    upstream,
+                    faults.clone(),
+                    transcript,
+                    shared.clone(),
+                ));
             }
         };
         let thread = std::thread::spawn(move || {
@@ -72,7 +90,7 @@ impl Relay {
             runtime.spawn(accept);
             let _ = runtime.block_on(stopped);
         });
-        Self { port, server, fault, transcripts, running: Some((stop, thread)) }
+        Self { port, server, fault, transcripts, notes, running: Some((stop, thread)) }
     }
 
     pub fn address(&self) -> String {
@@ -110,6 +128,16 @@ impl Relay {
         self.transcripts.lock().unwrap().iter().map(text).collect()
     }
 
+    /// What the proxy has sent on any connection since the last call, in the order that it came.
+    pub fn take_sent(&self) -> String {
+        String::from_utf8(std::mem::take(&mut self.notes.sent.lock().unwrap())).unwrap()
+    }
+
+    /// Whether [`Fault::Holding`] has met its text.
+    pub fn has_held(&self) -> bool {
+        self.notes.has_held.load(SeqCst)
+    }
+
     pub fn times_sent(&self, text: &str) -> usize {
         self.transcripts().iter().map(|transcript| transcript.matches(text).count()).sum()
     }
@@ -133,6 +161,7 @@ async fn connection(
     upstream: u16,
     mut faults: watch::Receiver<Fault>,
     transcript: Transcript,
+    notes: Arc<Notes>,
 ) {
     let closes = |fault| matches!(fault, Fault::Cut | Fault::Killed);
     if closes(*faults.borrow()) {
@@ -141,8 +170,8 @@ async fn connection(
     let Ok(mut server) = TcpStream::connect(("127.0.0.1", upstream)).await else { return };
     let _ = (proxy.set_nodelay(true), server.set_nodelay(true));
     let ((from_proxy, to_proxy), (from_server, to_server)) = (proxy.split(), server.split());
-    let requests = pass_requests(from_proxy, to_server, faults.clone(), &transcript);
-    let replies = pass_replies(from_server, to_proxy, faults.clone());
+    let requests = pass_requests(from_proxy, to_server, faults.clone(), &transcript, &notes);
+    let replies = pass_replies(from_server, to_proxy, faults.clone(), &notes.has_held);
     tokio::select! {
         biased;
         _ = until(&mut faults, closes) => {}
@@ -159,11 +188,13 @@ async fn pass_requests(
     mut to: WriteHalf<'_>,
     mut faults: watch::Receiver<Fault>,
     transcript: &Transcript,
+    notes: &Notes,
 ) {
     let mut buffer = vec![0; 1 << 16];
     while let Ok(len @ 1..) = from.read(&mut buffer).await {
         let block = &buffer[..len];
         transcript.lock().unwrap().extend(block);
+        notes.sent.lock().unwrap().extend(block);
         let passes = |fault| match fault {
             Fault::OnlyVersion => block == b"version\r\nmn\r\n",
             fault => fault != Fault::Stalled,
@@ -179,12 +210,20 @@ async fn pass_replies(
     mut from: ReadHalf<'_>,
     mut to: WriteHalf<'_>,
     mut faults: watch::Receiver<Fault>,
+    has_held: &AtomicBool,
 ) {
     let (mut buffer, mut garbled) = (vec![0; 1 << 16], false);
     while let Ok(len @ 1..) = from.read(&mut buffer).await {
         let mut block = &buffer[..len];
         let mut piece = len;
-        match until(&mut faults, |fault| fault != Fault::Mute).await {
+        let passes = |fault| match fault {
+            Fault::Holding(text) if block.windows(text.len()).any(|it| it == text.as_bytes()) => {
+                has_held.store(true, SeqCst);
+                false
+            }
+            fault => fault != Fault::Mute,
+        };
+        match until(&mut faults, passes).await {
             _ if garbled => continue,
             Fault::Late(most) => tokio::time::sleep(most.mul_f64(fastrand::f64())).await,
             Fault::Pieces => piece = fastrand::usize(1..8),
