@@ -43,7 +43,7 @@ impl Encoder {
         let mut merged = false;
         let shape = if let Some(verb) = request.meta.verb {
             meta(out, request, verb)
-        } else if !request.key.is_text() {
+        } else if !request.key.is_text() || self.would_silence(request) {
             in_meta_form(out, request)
         } else if matches!(request.command, Command::Get | Command::Gets) {
             let len = open_get
@@ -69,6 +69,14 @@ impl Encoder {
             classic(out, request, &self.dialect)
         };
         Expected { shape, merged, key: request.key.clone() }
+    }
+
+    /// memcached's proxy takes this key of a get for the option, and cannot be told from memcached.
+    #[inline(always)]
+    fn would_silence(&self, request: &Request) -> bool {
+        *request.key == *b"noreply"
+            && matches!(request.command, Command::Get | Command::Gets)
+            && self.dialect.meta
     }
 
     /// Asks for the answer that ends a [`super::Decoder`]'s audit.

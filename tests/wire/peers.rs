@@ -52,6 +52,8 @@ const MEMCACHED_PROXY: &[(&str, &str)] = &[
     ),
     ("get bad", "SERVER_ERROR backend failure|"),
     ("get no|", "END|"),
+    ("get noreply|", ""),
+    ("mg noreply ", "VA 1 f0 knoreply|x|"),
     ("get a|", "VALUE a 0 1|x|END|"),
     ("add a ", "NOT_STORED|"),
     ("set a ", "STORED|"),
@@ -73,6 +75,15 @@ fn an_error_for_each_failed_key_costs_only_those_keys() {
         ],
     );
     assert_eq!(server.times_heard("mn"), 1);
+    assert_blameless(&proxy);
+}
+
+#[test]
+fn a_get_of_the_key_noreply_earns_its_reply() {
+    let server = Recording::play(MEMCACHED_PROXY);
+    let proxy = strict(&server.address, "");
+    let replies = "VALUE noreply 0 1|x|END|NOT_STORED|";
+    check(&mut proxy.client(), &[("get noreply|add a 0 0 1|x|", replies)]);
     assert_blameless(&proxy);
 }
 
