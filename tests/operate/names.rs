@@ -226,6 +226,26 @@ fn a_name_is_followed_although_its_old_address_still_answers() {
 }
 
 #[test]
+fn a_name_that_gives_its_addresses_by_turns_is_not_followed_for_ever() {
+    isolated(|_| {
+        let nodes: [Node; 2] = Node::several();
+        let _relay = Relay::start(&[]);
+        let toml = |seconds| named(BOTH_WAYS[1], "a.test", &nodes[0], &format!("{seconds}s"));
+        let (proxy, mut seconds) = (start(&toml(10), RESOLV), 10);
+        for node in nodes.iter().cycle().take(8) {
+            put(&proxy.path("hosts"), &format!("{} a.test\n", node.ip));
+            Client::over(TcpStream::connect((&*node.ip, node.port)).unwrap()).set("at", &node.ip);
+            wait_until("a new connection goes there", || {
+                seconds += 1;
+                change(&proxy, "shuntly.toml", &toml(seconds));
+                proxy.client().get("at").as_ref() == Some(&node.ip)
+            });
+        }
+        assert_eq!(proxy.log().matches("has a new address").count(), 2);
+    });
+}
+
+#[test]
 fn a_silent_address_does_not_hide_the_next() {
     isolated(|network| {
         let [silent, a] = Node::several();

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::net::Address;
+use crate::pool::resolver::Trail;
 
 const MAX_MEMBERS: usize = 4096;
 
@@ -28,6 +29,7 @@ pub struct Sighting {
 
 struct Member {
     found: Found,
+    trail: Trail<Address>,
     missing_since: Option<Instant>,
 }
 
@@ -45,7 +47,8 @@ impl Roster {
         if seen.iter().all(|sighting| sighting.addresses.is_empty()) {
             return Err("the answer holds no server with an address".into());
         }
-        let mut next: BTreeMap<_, _> = seen.into_iter().filter_map(|s| self.admit(s)).collect();
+        let mut next: BTreeMap<_, _> =
+            seen.into_iter().filter_map(|s| self.admit(s, now)).collect();
         if next.len() > MAX_MEMBERS {
             return Err(format!("the answer holds more than {MAX_MEMBERS} servers"));
         }
@@ -59,15 +62,21 @@ impl Roster {
         Ok(())
     }
 
-    /// Keeps the address in use while it is still offered, or while none is.
-    fn admit(&self, sighting: Sighting) -> Option<(String, Member)> {
+    /// Keeps the address in use while it is still offered, if only by turns, or while none is.
+    fn admit(&self, sighting: Sighting, now: Instant) -> Option<(String, Member)> {
         let Sighting { name, addresses, unresolved } = sighting;
         let key = name.clone().or_else(|| addresses.first().map(Address::to_string))?;
-        let last = self.0.get(&key).map(|member| &member.found.address);
-        let address = last.filter(|last| addresses.contains(last)).or(addresses.first()).or(last);
+        let known = self.0.get(&key);
+        let mut trail = known.map(|member| member.trail.clone()).unwrap_or_default();
+        if !addresses.is_empty() {
+            trail.follow(&addresses, now);
+        }
+        let last = known.map(|member| &member.found.address);
+        let is_offered = |last: &&Address| addresses.contains(last) || trail.comes_back_to(last);
+        let address = last.filter(is_offered).or(addresses.first()).or(last);
         let address = address.or(unresolved.as_ref())?;
         let found = Found { name, address: address.clone() };
-        Some((key, Member { found, missing_since: None }))
+        Some((key, Member { found, trail, missing_since: None }))
     }
 
     pub fn members(&self) -> Vec<Found> {
@@ -110,6 +119,19 @@ mod tests {
         let seen = vec![sight("a", &["w:1", "x:1"]), sight("b", &[]), sight("c", &[])];
         roster.merge(seen, now, Duration::ZERO).unwrap();
         assert_eq!(listed(&roster), "a=x:1 b=y:1");
+    }
+
+    #[test]
+    fn a_member_whose_addresses_come_by_turns_settles_on_one() {
+        let (mut roster, start) = (Roster::default(), Instant::now());
+        let mut see = |address, seconds| {
+            let now = start + Duration::from_secs(seconds);
+            roster.merge(vec![sight("a", &[address])], now, GRACE).unwrap();
+            listed(&roster)
+        };
+        let lists = Vec::from_iter((0..200).map(|n| see(["x:1", "y:1"][n % 2], 5 * n as u64)));
+        assert_eq!(lists[2..], ["a=x:1"; 198]);
+        assert_eq!(see("y:1", 1400), "a=y:1");
     }
 
     #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Resolver, Unresolved};
+use super::{Resolver, Trail, Unresolved};
 use crate::logging::limited;
 
 const REFRESH: Duration = Duration::from_secs(5);
@@ -35,6 +35,7 @@ struct State {
     /// When the lookup under way began.
     asked: Option<Instant>,
     answered: Option<Instant>,
+    trail: Trail<SocketAddr>,
     moves: u64,
 }
 
@@ -50,7 +51,7 @@ impl HostName {
         Self { name, resolver, state: watch::Sender::default() }
     }
 
-    /// How many times it has left all its former addresses.
+    /// How many times it has moved, as its [`Trail`] judges.
     pub fn moves(&self) -> u64 {
         self.state.borrow().moves
     }
@@ -108,7 +109,7 @@ impl HostName {
             sleep(OVERDUE).await;
             let is_unknown = self.state.borrow().usable().is_empty();
             if is_unknown && let Ok(ips) = dns.one_family(&self.name).await {
-                self.state.send_modify(|it| (it.addresses, it.error) = (unbound(ips), None));
+                self.state.send_modify(|state| self.adopt(state, unbound(ips), Instant::now()));
             }
             std::future::pending().await
         };
@@ -139,19 +140,21 @@ impl HostName {
         })
     }
 
+    fn adopt(&self, state: &mut State, found: Vec<SocketAddr>, now: Instant) {
+        if state.trail.follow(&found, now.into_std()) {
+            tracing::info!(host = self.name, "a server's name has a new address");
+            state.moves += 1;
+            self.resolver.has_moved.store(true, Relaxed);
+        }
+        (state.addresses, state.error) = (found, None);
+    }
+
     fn note(&self, answer: Result<Vec<SocketAddr>, Unresolved>) {
+        let now = Instant::now();
         self.state.send_modify(|state| {
-            (state.asked, state.answered) = (None, Some(Instant::now()));
+            (state.asked, state.answered) = (None, Some(now));
             match answer {
-                Ok(found) => {
-                    let old = &state.addresses;
-                    if !old.is_empty() && !old.iter().any(|address| found.contains(address)) {
-                        tracing::info!(host = self.name, "a server's name has a new address");
-                        state.moves += 1;
-                        self.resolver.has_moved.store(true, Relaxed);
-                    }
-                    (state.addresses, state.error) = (found, None);
-                }
+                Ok(found) => self.adopt(state, found, now),
                 // A failure does not bring back what was withdrawn.
                 Err(_) if matches!(state.error, Some(Unresolved::Absent)) => {}
                 Err(error) => {

@@ -4,6 +4,7 @@
 
 mod dns;
 mod host;
+mod trail;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -15,6 +16,7 @@ use tokio::sync::Semaphore;
 
 pub use dns::{Dns, Unresolved};
 pub use host::HostName;
+pub use trail::Trail;
 
 /// Each lookup by the system takes a thread, for as long as the name servers are silent.
 const MOST_THREADS: usize = 32;
@@ -53,7 +55,7 @@ impl Resolver {
         self.hosts.lock().retain(|_, host| host.upgrade().map(HostName::refresh).is_some());
     }
 
-    /// Whether some host has left all its former addresses since the last call.
+    /// Whether some host has moved since the last call.
     pub fn take_moved(&self) -> bool {
         self.has_moved.swap(false, Relaxed)
     }
