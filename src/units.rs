@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use crate::logging::printable;
-
 pub const MIB: usize = 1 << 20;
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -59,18 +57,6 @@ pub fn lookalike(line: &str) -> Option<String> {
     let is_odd = |it: &char| !it.is_ascii() && (it.is_whitespace() || "“”‘’\u{200b}".contains(*it));
     let odd = u32::from(line.chars().find(is_odd)?);
     Some(format!("; the line holds U+{odd:04X}, so retype its spaces and quotes"))
-}
-
-/// serde lists every name that it knows; the nearest one is more use.
-pub fn with_suggestion(message: &str) -> String {
-    let mut quoted = message.split('`').skip(1).step_by(2);
-    match (message.split(' ').take(2).collect::<Vec<_>>().as_slice(), quoted.next()) {
-        (["unknown", kind], Some(wrong)) => {
-            let kind = if *kind == "field" { "key" } else { "value" };
-            format!("unknown {kind} `{}`; {}", printable(wrong.as_bytes()), suggest(wrong, quoted))
-        }
-        _ => message.trim().replace('\n', "; "),
-    }
 }
 
 #[cfg(test)]

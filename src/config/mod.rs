@@ -21,6 +21,7 @@ pub use flags::Flags;
 pub use listener::Listener;
 pub use pool::Pool;
 pub use sources::Sources;
+pub use typed::choose;
 
 use self::file::File;
 use self::reader::Reader;

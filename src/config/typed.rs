@@ -33,6 +33,11 @@ pub fn read<T: DeserializeOwned>(file: Spanned<DeTable<'_>>) -> Result<T, Error>
     T::deserialize(Node { value: DeValue::Table(file.into_inner()), offset, is_root: true })
 }
 
+/// What this word would stand for as a value in the file.
+pub fn choose<T: DeserializeOwned>(word: &str) -> Result<T, Error> {
+    T::deserialize(StrDeserializer::new(word))
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(&self.message)

@@ -4,9 +4,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use mlua::{Table, Value};
-use serde::de::{DeserializeOwned, IntoDeserializer};
+use serde::de::DeserializeOwned;
 
 use super::value::LuaRoute;
+use crate::config::choose;
 use crate::logging::printable;
 use crate::route::Node;
 use crate::units::{self, suggest};
@@ -105,13 +106,7 @@ impl Arguments {
 
     /// One of the names that the TOML file would take for the same setting.
     pub fn choice<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, String> {
-        let parse = |word: String| {
-            let chosen: Result<T, serde::de::value::Error> =
-                T::deserialize(word.into_deserializer());
-            chosen.map_err(|error| {
-                format!("`{name}`: {}", units::with_suggestion(&error.to_string()))
-            })
-        };
+        let parse = |word: String| choose(&word).map_err(|error| format!("`{name}`: {error}"));
         self.string(name)?.map(parse).transpose()
     }
 

@@ -34,6 +34,7 @@ fn a_load_error_gives_the_file_the_line_and_a_suggestion() {
         ("return route.failovr { pools.main }", "did you mean `failover`?"),
         ("return route.failover { pools.main, on_mis = true }", "did you mean `on_miss`?"),
         ("return route.hash { pools.main, placement = 'ketma' }", "did you mean `ketama`?"),
+        ("return route.hash { pools.main, hash = 'md`5' }", "value `md`5`; did you mean `md5`?"),
         ("return route.command({ raed = pools.main })", "did you mean `read`?"),
         ("return route.listener({ batch = pools.main })", "there is no listener"),
         ("return route.failover { pools.main, nil, pools.east }", "item 2 must be a route"),
