@@ -1,4 +1,4 @@
-//! The plain path allocates nothing per request.
+//! The plain path allocates nothing per request, and stays open while another key is owed.
 //!
 //! This program starts itself as the proxy, under an allocator that counts, and asks it for the
 //! count over a pipe.
@@ -8,9 +8,11 @@
 mod support;
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Command, ExitCode, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use support::{Client, Memcached, Process, addresses, free_port, wait_until};
 
@@ -71,6 +73,15 @@ fn exercise(client: &mut Client, rounds: u64) {
 }
 
 fn check(name: &str, pools: &str, routes: &str) {
+    check_after(name, pools, routes, |_| {});
+}
+
+fn check_after(
+    name: &str,
+    pools: &str,
+    routes: &str,
+    prepare: impl FnOnce(&mut Client),
+) -> (Process, Client) {
     let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
     std::fs::write(folder.path().join("routes.lua"), routes).unwrap();
     std::fs::write(folder.path().join("shuntly.toml"), format!("routes = 'routes.lua'\n{pools}"))
@@ -98,8 +109,9 @@ fn check(name: &str, pools: &str, routes: &str) {
         writeln!(proxy.0.stdin.as_mut().unwrap()).unwrap();
         counts.next().unwrap().unwrap().parse::<u64>().unwrap()
     };
-    wait_until("shuntly listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+    wait_until("shuntly listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
     let mut client = Client::connect(port);
+    prepare(&mut client);
     exercise(&mut client, 200);
     let before = count();
     exercise(&mut client, ROUNDS);
@@ -107,6 +119,72 @@ fn check(name: &str, pools: &str, routes: &str) {
     println!("{name}: {allocations} allocations in {} requests", ROUNDS * REQUESTS_PER_ROUND);
     // A pause lets the worker free spare blocks, which it then allocates again.
     assert!(before > 0 && allocations < ROUNDS / 50, "{name} allocates per request");
+    (proxy, client)
+}
+
+/// A relay that hangs up on the value `lost`, and delays the delete of the key `owed`.
+#[derive(Default)]
+struct Relay {
+    has_delete: OnceLock<()>,
+    may_delete: OnceLock<()>,
+}
+
+impl Relay {
+    /// Returns its port.
+    fn start(self: Arc<Self>, upstream: u16) -> u16 {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = listener.local_addr().unwrap().port();
+        std::thread::spawn(move || {
+            for proxy in listener.incoming().flatten() {
+                let server = TcpStream::connect(("127.0.0.1", upstream)).unwrap();
+                [&proxy, &server].iter().for_each(|it| it.set_nodelay(true).unwrap());
+                let (relay, ends) = (self.clone(), Arc::new((proxy, server)));
+                let back = ends.clone();
+                std::thread::spawn(move || std::io::copy(&mut &back.1, &mut &back.0));
+                std::thread::spawn(move || relay.forward(&ends.0, &ends.1));
+            }
+        });
+        port
+    }
+
+    fn forward(&self, mut proxy: &TcpStream, mut server: &TcpStream) {
+        let mut block = vec![0; 1 << 16];
+        while let Ok(len @ 1..) = proxy.read(&mut block) {
+            let has = |text: &[u8]| memchr::memmem::find(&block[..len], text).is_some();
+            if has(b"delete owed") || has(b"md owed") {
+                self.has_delete.get_or_init(|| ());
+                self.may_delete.wait();
+            }
+            if has(b"\nlost\r") || server.write_all(&block[..len]).is_err() {
+                break;
+            }
+        }
+        [proxy, server].iter().for_each(|it| _ = it.shutdown(Shutdown::Both));
+    }
+}
+
+/// Other keys stay on the plain path, and nothing on the owed one overtakes its delete.
+fn check_with_an_owed_key(server: &Memcached) {
+    let (relay, mut direct) = (Arc::<Relay>::default(), server.client());
+    let port = relay.clone().start(server.port);
+    let pools =
+        format!("[pools.main]\nservers = ['127.0.0.1:{port}']\ntimeout = '60s'\nmax_failures = 9");
+    let owe = |client: &mut Client| {
+        assert_eq!(client.set("owed", "old"), "STORED");
+        assert!(client.set("owed", "lost").starts_with("SERVER_ERROR"));
+        wait_until("the delete is on its way", || relay.has_delete.get().is_some());
+    };
+    let (_proxy, mut client) = check_after("an owed key", &pools, "return pools.main", owe);
+    assert_eq!(client.get("owed"), None);
+    client.send("set owed 0 0 1\r\n1\r\nset other 0 0 1\r\nx\r\nincr owed 1\r\n");
+    wait_until("the other key has gone ahead", || direct.get("other").is_some());
+    assert_eq!(direct.get("owed").as_deref(), Some("old"));
+    relay.may_delete.get_or_init(|| ());
+    // These come as the key returns to the plain path.
+    (0..100).for_each(|_| client.send("incr owed 1\r\n"));
+    assert_eq!([(); 3].map(|()| client.line()), ["STORED", "STORED", "2"]);
+    (3..103).for_each(|count| assert_eq!(client.line(), count.to_string()));
+    assert_eq!(direct.get("owed").as_deref(), Some("102"));
 }
 
 fn main() -> ExitCode {
@@ -123,6 +201,7 @@ fn main() -> ExitCode {
         "return route.prefix({ ['user:'] = route.failover { pools.main, pools.spare } }, pools.main)",
     );
     check("the embedded store", &remote, "return pools.spare");
-    println!("allocations: 3 passed, 0 failed");
+    check_with_an_owed_key(&servers[0]);
+    println!("allocations: 4 passed, 0 failed");
     ExitCode::SUCCESS
 }

@@ -168,7 +168,7 @@ impl<'a> PoolBuilder<'a> {
         let known = self.known.entry(address.clone()).or_default();
         let health = match known.first() {
             Some(member) => member.health.clone(),
-            None => Arc::new(Health::new(self.host.clone(), address, policy(config, &endpoint))),
+            None => Health::new(self.host.clone(), address, policy(config, &endpoint)),
         };
         let (name, weight, zone) =
             server.map(|it| (it.name, it.weight, it.zone)).unwrap_or_default();

@@ -47,7 +47,7 @@ impl Generation {
             config.listeners.iter().map(|it| (it.name.clone(), it.pool.clone())).collect();
         let routes = lua::compile(script, &self.pools, listeners, self.number, &mut site)?;
         let mut seen = HashSet::new();
-        site.reached.retain(|server| seen.insert(Arc::as_ptr(&server.health)));
+        site.reached.retain(|server| seen.insert(server.health.id));
         Ok((routes, site.reached))
     }
 
@@ -89,9 +89,7 @@ impl Tree {
         proxy.host.meters.count(Event::Flush);
         let pool = origin.pool.as_deref().and_then(|name| self.generation.pool(name));
         let servers = self.servers.iter().filter(|server| {
-            pool.is_none_or(|pool| {
-                pool.all_members().any(|it| Arc::ptr_eq(&it.health, &server.health))
-            })
+            pool.is_none_or(|pool| pool.all_members().any(|it| it.health.id == server.health.id))
         });
         let replies = proxy.overlaps.flushing(join_all(servers.map(|it| it.flush(delay)))).await;
         proxy.changes.note_flush();

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::dial::{Network, Sockets};
+use super::directory::Directory;
 use crate::clock::Clock;
 use crate::meter::Meters;
 use crate::store::{Settings, Store};
@@ -15,6 +16,7 @@ use crate::store::{Settings, Store};
 pub struct Host {
     pub clock: Clock,
     pub meters: Meters,
+    pub directory: Directory,
     pub(super) network: Box<dyn Network>,
     random: Mutex<Rng>,
     /// Seeds the stores' hash. It is kept apart from the random numbers, which servers get to see.
@@ -25,7 +27,8 @@ impl Host {
     /// The same arguments give the same behaviour.
     pub fn new(clock: Clock, seed: u64, network: Box<dyn Network>) -> Self {
         let random = Mutex::new(Rng::with_seed(seed));
-        Self { clock, meters: Meters::default(), network, random, secret: seed }
+        let (meters, directory) = Default::default();
+        Self { clock, meters, directory, network, random, secret: seed }
     }
 
     /// This machine.

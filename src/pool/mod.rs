@@ -7,20 +7,22 @@
 mod connect;
 mod descriptors;
 pub mod dial;
+mod directory;
 pub mod discovery;
 mod embedded;
 mod endpoint;
 mod health;
 mod host;
+mod identity;
 mod keeper;
 mod linger;
 mod link;
 mod mailbox;
-mod missed;
 mod patience;
 pub mod placement;
 mod resolver;
 mod server;
+mod servers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,11 +33,12 @@ pub use dial::{Dialling, Network};
 pub use endpoint::{Endpoint, Named, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
 pub use host::Host;
+pub use identity::{Location, ServerId};
 pub use keeper::{keep, tend};
 pub use mailbox::Mailbox;
-pub use missed::Location;
 pub use resolver::Resolver;
-pub use server::{Server, Servers};
+pub use server::Server;
+pub use servers::Servers;
 
 use self::placement::Placement;
 use crate::clock::Time;

@@ -1,10 +1,9 @@
 //! One thread's way to reach one server, remote or embedded.
 
-use std::collections::HashMap;
 use std::future::poll_fn;
 use std::io;
 use std::ops::RangeInclusive;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -14,7 +13,7 @@ use super::health::Standing;
 use super::linger::Linger;
 use super::link::Link;
 use super::patience::within;
-use super::{Endpoint, Health, Mailbox, Member, Remote};
+use super::{Endpoint, Health, Mailbox, Remote};
 use crate::clock::{Clock, Time};
 use crate::protocol::{Cause, Key, Reply, Request, exptime};
 
@@ -194,10 +193,9 @@ impl Server {
             loop {
                 let settled = self.health.settled.notified();
                 match self.health.standing(key) {
-                    Standing::Owed => self.health.update(|state| state.log.hurry(key)),
+                    Standing::Owed => self.health.hurry(key),
                     standing => return standing == Standing::Clear,
                 }
-                self.health.work.notify_one();
                 settled.await;
             }
         };
@@ -231,27 +229,4 @@ fn pick<'a>(links: &'a [Link], key: &Key) -> &'a Link {
 /// Whether it failed for want of a working server, and not because the server refused it.
 pub(super) fn is_unanswered(reply: &Reply) -> bool {
     reply.is_failed() && !matches!(reply.cause, Cause::Server | Cause::Unsupported)
-}
-
-/// A thread's servers, so that pools and generations with the same endpoint share connections.
-#[derive(Default)]
-pub struct Servers {
-    known: HashMap<*const Endpoint, Weak<Server>>,
-    linger: Rc<Linger>,
-}
-
-impl Servers {
-    pub fn get(&mut self, member: &Member) -> Rc<Server> {
-        let known = self.known.entry(Arc::as_ptr(&member.endpoint)).or_default();
-        known.upgrade().unwrap_or_else(|| {
-            let (endpoint, health) = (member.endpoint.clone(), member.health.clone());
-            let server = Rc::new(Server::new(endpoint, health, Some(&self.linger)));
-            *known = Rc::downgrade(&server);
-            server
-        })
-    }
-
-    pub fn prune(&mut self) {
-        self.known.retain(|_, server| server.strong_count() > 0);
-    }
 }

@@ -9,7 +9,7 @@ use super::overlap::Begun;
 use super::{Leaf, MAX_DEPTH, ProxyState, WorkerState};
 use crate::clock::Time;
 use crate::meter::{Event, Meter};
-use crate::pool::{Health, Host, Location};
+use crate::pool::{Host, Location, ServerId};
 use crate::protocol::{Key, Reply, Request};
 
 /// Stops a script that sends without end, or a tree that fans out at every level.
@@ -164,10 +164,10 @@ impl Context {
         }
     }
 
-    pub(super) fn note_taken(&self, server: &Arc<Health>, key: &Key) {
+    pub(super) fn note_taken(&self, server: ServerId, key: &Key) {
         let mut trail = &self.trail;
         while let Some(level) = trail {
-            let location = Location { server: Arc::downgrade(server), key: Arc::from(&key[..]) };
+            let location = Location { server, key: Arc::from(&key[..]) };
             level.taken.borrow_mut().push(location);
             trail = &level.outer;
         }

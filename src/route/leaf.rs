@@ -129,16 +129,14 @@ impl Leaf {
         }
         let in_doubt = reply.sent && !request.is_repeatable();
         if !request.is_read() && (!reply.is_failed() || in_doubt) {
-            context.note_taken(&self.server.health, &request.key);
+            context.note_taken(self.server.health.id, &request.key);
         }
         reply
     }
 
     async fn remove(&self, key: &Key, how: &Invalidation, context: &Context) -> Reply {
         let health = &self.server.health;
-        let is_here = |it: &Location| {
-            std::ptr::eq(it.server.as_ptr(), Arc::as_ptr(health)) && *it.key == **key
-        };
+        let is_here = |it: &Location| it.is(health.id, key);
         match (how.written.iter().any(is_here), how.passed_over) {
             (false, true) if key.fits() => health.missed(key, &how.written),
             (false, _) => {
@@ -146,7 +144,7 @@ impl Leaf {
             }
             // This server owes nothing, so its next write would leave the others stale.
             (true, true) => {
-                Location::release(how.written.iter().filter(|it| !is_here(it)).cloned())
+                health.host.directory.release(how.written.iter().filter(|it| !is_here(it)).cloned())
             }
             (true, false) => {}
         }
@@ -165,7 +163,8 @@ impl Route for Rc<Leaf> {
 
     #[inline]
     fn plan(&self, this: &Rc<Node>, request: &Request, _: &mut Walk<'_>) -> Plan {
-        match self.server.health.is_clear() && request.key.fits() {
+        // The pipeline keeps a plain request behind the client's earlier calls on its key.
+        match self.server.health.serves(&request.key) && request.key.fits() {
             true => Plan::Send { leaf: self.clone(), fallback: this.clone() },
             false => Plan::call(this),
         }

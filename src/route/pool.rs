@@ -11,7 +11,7 @@ use super::{
     unlabelled,
 };
 use crate::meter::Counter;
-use crate::pool::{Layout, Location, Pool, Server};
+use crate::pool::{Layout, Pool, Server};
 use crate::protocol::{Key, Reply, Request};
 
 /// What the pools of one tree share while it is built.
@@ -102,7 +102,8 @@ impl Placed {
         match (self.copies(key).as_slice(), &self.replication) {
             ([], _) => {
                 // No log can say when a stand-in's copy becomes stale, so it goes now.
-                Location::release(how.written.iter().filter(|_| how.passed_over).cloned());
+                let stand_ins = how.written.iter().filter(|_| how.passed_over);
+                context.host().directory.release(stand_ins.cloned());
                 no_servers()
             }
             (copies, Some(_)) => replicate::invalidate(copies, key, how, context).await,
@@ -188,9 +189,7 @@ impl Route for Placed {
 impl Resized {
     fn pick(&self, key: &Key) -> &Rc<Node> {
         let mut homes = self.layouts.iter().map(|layout| {
-            let servers =
-                ranked(layout, key).into_iter().map(|index| &layout.members[index].health);
-            servers.map(Arc::as_ptr).collect::<Vec<_>>()
+            Vec::from_iter(ranked(layout, key).into_iter().map(|it| layout.members[it].health.id))
         });
         let first = homes.next().unwrap_or_default();
         if homes.all(|home| home == first) { &self.current } else { &self.warm }

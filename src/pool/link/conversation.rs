@@ -73,7 +73,7 @@ impl<'a> Conversation<'a> {
         if !queue.paused.is_empty() && !self.link.is_over(queue, 1) {
             queue.paused.drain(..).for_each(|client| client.wake());
         }
-        self.watch(cx, queue, now)?;
+        self.check_deadline(cx, queue, now)?;
         queue.settle_charge();
         if queue.closed && queue.waiting.is_empty() && !self.decoder.is_mid_reply() {
             return Poll::Ready(Ok(()));
@@ -173,7 +173,12 @@ impl<'a> Conversation<'a> {
         Ok(())
     }
 
-    fn watch(&mut self, cx: &mut Context<'_>, queue: &mut Queue, now: Time) -> Result<(), Cause> {
+    fn check_deadline(
+        &mut self,
+        cx: &mut Context<'_>,
+        queue: &mut Queue,
+        now: Time,
+    ) -> Result<(), Cause> {
         // The server owes nothing for requests that still linger here.
         let unasked = if queue.lingering.is_waiting() { queue.unsent } else { 0 };
         if queue.waiting.len() != unasked || self.decoder.is_mid_reply() {

@@ -1,33 +1,30 @@
 //! One pipelined connection to a server, shared by all the clients of a worker.
 //!
-//! Requests are encoded as they come and written once per turn of the event loop. They are *held*
-//! instead while the handshake has yet to tell what the server takes, and while an error is
-//! audited. When the connection fails, every request on it fails at once, each knowing whether
+//! Requests are encoded as they come and written once per turn of the event loop. They are
+//! *deferred* instead while the handshake has yet to tell what the server takes, and while an error
+//! is audited. When the connection fails, every request on it fails at once, each knowing whether
 //! it may have reached the server.
 
 mod conversation;
 mod deadline;
 mod queue;
 mod records;
+mod strays;
 
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::rc::Rc;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::Waker;
-
-use tokio::io::AsyncWriteExt;
 
 use self::conversation::Conversation;
 use self::queue::{Order, Owner, Queue};
 use super::connect::Connection;
 use super::linger::Linger;
-use super::patience::within;
 use super::{Health, Mailbox, Remote};
 use crate::clock::Time;
 use crate::logging::limited;
-use crate::net::Stream;
 use crate::protocol::{Cause, Encoder, Reply, Request};
 
 struct Shared {
@@ -85,7 +82,7 @@ impl Link {
         if self.0.is_over(queue, 2) {
             return Some(Reply::failed(Cause::Busy, false));
         } else if !queue.is_open {
-            queue.hold(order, owner);
+            queue.defer(order, owner);
         } else if self.0.admit(queue, order, owner).is_err() {
             return Some(Reply::failed(Cause::Unsupported, false));
         }
@@ -108,7 +105,7 @@ impl Drop for Link {
 
 /// Runs while there is a connection, or a request that needs one.
 async fn run(link: Rc<Shared>) {
-    while !link.queue.borrow().held.is_empty() {
+    while !link.queue.borrow().deferred.is_empty() {
         match link.remote.connect(&*link.health.host.network).await {
             Ok(connection) => link.serve(connection).await,
             Err(error) => {
@@ -136,8 +133,8 @@ async fn run(link: Rc<Shared>) {
 impl Shared {
     #[inline]
     fn is_over(&self, queue: &Queue, times: usize) -> bool {
-        queue.waiting.len() + queue.held.len() >= self.remote.max_requests * times
-            || queue.out.len() + queue.held_bytes >= self.remote.max_bytes * times
+        queue.waiting.len() + queue.deferred.len() >= self.remote.max_requests * times
+            || queue.out.len() + queue.deferred_bytes >= self.remote.max_bytes * times
     }
 
     /// Encodes the order, or gives its owner back if the server does not take it.
@@ -148,10 +145,10 @@ impl Shared {
         Ok(())
     }
 
-    /// Lets the held requests go, and later ones after them.
+    /// Lets the deferred requests go, and later ones after them.
     fn open(&self, queue: &mut Queue) {
-        (queue.is_open, queue.held_bytes) = (true, 0);
-        for (order, owner) in std::mem::take(&mut queue.held) {
+        (queue.is_open, queue.deferred_bytes) = (true, 0);
+        for (order, owner) in std::mem::take(&mut queue.deferred) {
             if let Err(owner) = self.admit(queue, order.as_ref(), owner) {
                 owner.post(Reply::failed(Cause::Unsupported, false));
             }
@@ -168,14 +165,7 @@ impl Shared {
         }
         let strays = self.fail_all(fault.cause);
         if fault.cause != Cause::Closed && !strays.is_empty() {
-            self.health.fence(&strays);
-            let health = Arc::downgrade(&self.health);
-            tokio::task::spawn_local(outwait(
-                conversation.stream,
-                health,
-                strays,
-                self.remote.timeout,
-            ));
+            strays::fence(conversation.stream, &self.health, strays, self.remote.timeout);
         }
     }
 
@@ -183,7 +173,7 @@ impl Shared {
     fn fail_all(&self, cause: Cause) -> Vec<u64> {
         let queue = &mut *self.queue.borrow_mut();
         let written = std::mem::take(&mut queue.out).written();
-        (queue.is_open, queue.unsent, queue.held_bytes, queue.audit_offset) = (false, 0, 0, 0);
+        (queue.is_open, queue.unsent, queue.deferred_bytes, queue.audit_offset) = (false, 0, 0, 0);
         queue.lingering.leave();
         self.linger.iter().for_each(|linger| linger.note_ended(queue.waiting.len()));
         let mut strays = Vec::new();
@@ -192,28 +182,8 @@ impl Shared {
             strays.extend((sent && owner.writes).then(|| expected.key().hash()));
             owner.post(Reply::failed(cause, sent));
         }
-        queue.held.drain(..).for_each(|(_, owner)| owner.post(Reply::failed(cause, false)));
+        queue.deferred.drain(..).for_each(|(_, owner)| owner.post(Reply::failed(cause, false)));
         queue.paused.drain(..).for_each(|client| client.wake());
         strays
     }
-}
-
-/// Lifts the fences of an abandoned connection once its writes can no longer arrive: the server
-/// has closed it, or has been answering on another for two timeouts.
-async fn outwait(
-    mut stream: Stream,
-    health: Weak<Health>,
-    strays: Vec<u64>,
-    period: std::time::Duration,
-) {
-    within(period, stream.shutdown()).await;
-    let mut sound_periods = 0;
-    while sound_periods < 2
-        && within(period, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await.is_none()
-    {
-        let Some(health) = health.upgrade() else { return };
-        sound_periods = if health.is_up() && !health.is_suspect() { sound_periods + 1 } else { 0 };
-    }
-    drop(stream);
-    health.upgrade().inspect(|health| health.unfence(&strays));
 }

@@ -1,4 +1,4 @@
-//! A link's requests: those that are held, and those that are encoded and await their replies.
+//! A link's requests: those that are deferred, and those that are encoded and await their replies.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -52,10 +52,10 @@ pub(super) struct Queue {
     pub waiting: VecDeque<(Expected, Owner)>,
     /// How many of those were queued since the output was last written in full.
     pub unsent: usize,
-    /// Requests are encoded as they come, and none is held.
+    /// Requests are encoded as they come, and none is deferred.
     pub is_open: bool,
-    pub held: Vec<(Order<Request>, Owner)>,
-    pub held_bytes: usize,
+    pub deferred: Vec<(Order<Request>, Owner)>,
+    pub deferred_bytes: usize,
     /// Where the latest audit's `version` starts in the byte stream.
     pub audit_offset: u64,
     pub charge: Charge,
@@ -94,15 +94,15 @@ impl Queue {
     }
 
     #[cold]
-    pub fn hold(&mut self, order: Order<&Request>, owner: Owner) {
+    pub fn defer(&mut self, order: Order<&Request>, owner: Owner) {
         let order = match order {
             Order::Request(request) => {
-                self.held_bytes += request.key.len() + request.value.len();
+                self.deferred_bytes += request.key.len() + request.value.len();
                 Order::Request(request.clone())
             }
             Order::Flush(delay) => Order::Flush(delay),
         };
-        self.held.push((order, owner));
+        self.deferred.push((order, owner));
         self.settle_charge();
     }
 
@@ -114,7 +114,7 @@ impl Queue {
 
     #[inline]
     pub fn settle_charge(&mut self) {
-        let held = self.held.capacity() * size_of::<(Order<Request>, Owner)>();
-        self.charge.set(held + self.waiting.capacity() * size_of::<(Expected, Owner)>());
+        let deferred = self.deferred.capacity() * size_of::<(Order<Request>, Owner)>();
+        self.charge.set(deferred + self.waiting.capacity() * size_of::<(Expected, Owner)>());
     }
 }

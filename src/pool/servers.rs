@@ -1,0 +1,30 @@
+//! A thread's servers, so that pools and generations with the same endpoint share connections.
+
+use std::collections::HashMap;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use super::linger::Linger;
+use super::{Endpoint, Member, Server};
+
+#[derive(Default)]
+pub struct Servers {
+    known: HashMap<*const Endpoint, Weak<Server>>,
+    linger: Rc<Linger>,
+}
+
+impl Servers {
+    pub fn get(&mut self, member: &Member) -> Rc<Server> {
+        let known = self.known.entry(Arc::as_ptr(&member.endpoint)).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let (endpoint, health) = (member.endpoint.clone(), member.health.clone());
+            let server = Rc::new(Server::new(endpoint, health, Some(&self.linger)));
+            *known = Rc::downgrade(&server);
+            server
+        })
+    }
+
+    pub fn prune(&mut self) {
+        self.known.retain(|_, server| server.strong_count() > 0);
+    }
+}
