@@ -15,8 +15,7 @@ use super::world::World;
 
 /// Far more than all the timeouts and faults that one command can meet.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Clients wake on a common beat, so that their commands overlap.
-const BEAT: u64 = 20;
+const RECONNECT: Duration = Duration::from_millis(20);
 
 struct Connection {
     stream: End,
@@ -67,16 +66,17 @@ impl Client {
         Self { world: world.clone(), machine, workload, connection: None, rng }
     }
 
-    /// Sends that many batches, in about that many milliseconds if the replies are prompt.
-    pub async fn work(mut self, batches: u64, millis: u64) {
+    /// Clients wake at about the same time and start with the same key, so that they race.
+    pub async fn work(mut self, batches: u64, beat: u64) {
         self.workload.is_binary = self.rng.usize(..4) == 0;
         for _ in 0..batches {
-            if self.rng.usize(..3) > 0 {
-                let beats = self.rng.u64(..=3 * millis / batches / BEAT);
-                let late = self.world.log.unix_time().subsec_millis() as u64 % BEAT;
-                sleep(Duration::from_millis((beats + 1) * BEAT - late)).await;
+            let millis = self.world.log.unix_time().as_millis() as u64;
+            let waits = self.rng.usize(..4) > 0;
+            if waits {
+                sleep(Duration::from_millis(beat - millis % beat + self.rng.u64(..3))).await;
             }
-            let batch = self.workload.batch(self.world.log.unix_time().as_secs());
+            let focus = Rng::with_seed(millis / beat + u64::from(waits)).usize(..);
+            let batch = self.workload.batch(focus, millis / 1000);
             let hangs_up = self.world.scenario.has_faults && self.rng.usize(..50) == 0;
             let patience = hangs_up.then(|| Duration::from_millis(self.rng.u64(..5)));
             self.send(batch, patience).await;
@@ -85,6 +85,11 @@ impl Client {
 
     pub async fn sweep(&mut self, kind: Kind) {
         self.send(self.workload.sweep(kind), None).await;
+    }
+
+    pub async fn make_stale(&mut self) {
+        let batch = self.workload.stale_batch();
+        self.send(batch, None).await;
     }
 
     async fn connect(&mut self) -> Connection {
@@ -96,7 +101,7 @@ impl Client {
                 let number = self.world.tick();
                 return Connection { stream, input: Vec::new(), number, proxy: proxy.number };
             }
-            sleep(Duration::from_millis(BEAT)).await;
+            sleep(RECONNECT).await;
         }
     }
 

@@ -30,7 +30,7 @@ enum Fault {
 
 use Fault::*;
 
-const FAULTS: [Fault; 20] = [
+const FAULTS: [Fault; 22] = [
     Cut,
     Cut,
     Cut,
@@ -47,6 +47,8 @@ const FAULTS: [Fault; 20] = [
     Misbehave(Error),
     Reset,
     KillServer,
+    KillServer,
+    Evict,
     Evict,
     KillProxy,
     Freeze,
@@ -56,20 +58,23 @@ const FAULTS: [Fault; 20] = [
 /// Goes on until it is dropped.
 pub async fn torment(world: Rc<World>, mut rng: Rng) {
     // A few kinds in each run, so that one does not always hide what another would show.
-    let (count, most_millis) = (rng.usize(2..10), rng.u64(60..300));
+    let (count, most_millis) = (rng.usize(2..10), rng.u64(100..500));
     let faults = rng.choose_multiple(FAULTS, if world.scenario.has_faults { count } else { 0 });
+    let victim = rng.usize(..world.servers.len());
     loop {
+        // Some faults show only when one server fails twice.
+        let server = if rng.usize(..3) > 0 { victim } else { rng.usize(..world.servers.len()) };
         sleep(Duration::from_millis(rng.u64(1..most_millis))).await;
-        if world.scenario.has_edits && rng.u64(..600) < most_millis {
-            inject(&world, Reload, &mut rng);
+        if world.scenario.has_edits && rng.u64(..1200) < most_millis {
+            inject(&world, Reload, server, &mut rng);
         } else if let Some(&fault) = rng.choice(&faults) {
-            inject(&world, fault, &mut rng);
+            inject(&world, fault, server, &mut rng);
         }
     }
 }
 
-fn inject(world: &Rc<World>, fault: Fault, rng: &mut Rng) {
-    let (server, machine) = (rng.usize(..world.servers.len()), rng.usize(..world.machines.len()));
+fn inject(world: &Rc<World>, fault: Fault, server: usize, rng: &mut Rng) {
+    let machine = rng.usize(..world.machines.len());
     let span = Duration::from_millis(rng.u64(5..LONGEST.as_millis() as u64));
     let (until, seed) = (Instant::now() + span, rng.u64(..));
     let machines = if rng.bool() { machine..machine + 1 } else { 0..world.machines.len() };

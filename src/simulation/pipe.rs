@@ -30,7 +30,7 @@ pub type SharedPath = Arc<Mutex<Path>>;
 
 impl Path {
     pub fn new(rng: &mut Rng, window: usize) -> SharedPath {
-        let (now, most_millis) = (Instant::now(), [0, 1, 1, 3][rng.usize(..4)]);
+        let (now, most_millis) = (Instant::now(), [0, 1, 1, 2, 3, 6][rng.usize(..6)]);
         let (cut_until, lossy_until, most_hiccup) = (now, now, Duration::ZERO);
         let rng = rng.fork();
         Arc::new(Mutex::new(Self { cut_until, lossy_until, most_hiccup, most_millis, window, rng }))

@@ -18,7 +18,7 @@ use super::world::World;
 
 /// The batches of all clients together, and about how many milliseconds they take.
 const BATCHES: u64 = 72;
-const MILLIS: u64 = 800;
+const MILLIS: u64 = 1600;
 /// How long after the last fault every server must be back, with nothing owed.
 const RECOVERY: Duration = Duration::from_secs(10);
 
@@ -42,7 +42,8 @@ pub async fn run(seed: u64, log: Log) -> Vec<String> {
     let clients = rng.usize(2..=3) * machines.len();
     let work = |number| {
         let client = Client::new(world, number % machines.len(), rng.fork());
-        spawn_local(client.work(BATCHES.div_ceil(clients as u64), MILLIS))
+        let batches = BATCHES.div_ceil(clients as u64);
+        spawn_local(client.work(batches, MILLIS / batches))
     };
     join_all(Vec::from_iter((0..clients).map(work))).await;
     tormentor.abort();
@@ -53,6 +54,7 @@ pub async fn run(seed: u64, log: Log) -> Vec<String> {
     for kind in [Kind::Get, Kind::Set, Kind::Get] {
         sweep(world, kind, rng).await;
     }
+    Client::new(world, 0, rng.fork()).make_stale().await;
     let mut arrivals = Arrivals::default();
     for mut server in world.servers.iter().map(|server| server.0.lock()) {
         arrivals.unrepeatable.append(&mut server.arrivals.unrepeatable);

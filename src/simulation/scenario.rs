@@ -12,6 +12,20 @@ pub const MOST_PROXIES: usize = 8;
 pub const SMALL_ITEMS: usize = 1536;
 /// A pool fills from no more than four earlier sets of members.
 const EDITIONS: usize = 4;
+/// A third of the trees are one of these, outermost route first: those in common use, and those
+/// that have had faults.
+const RECIPES: [&str; 10] = [
+    "failover",
+    "failover",
+    "failover",
+    "replicate",
+    "warm",
+    "lease",
+    "near",
+    "namespace command",
+    "rewrite command",
+    "digest near namespace lease chunk failover",
+];
 
 #[derive(Clone, PartialEq)]
 pub struct Files {
@@ -54,9 +68,9 @@ fn one_in(rng: &mut Rng, many: usize) -> bool {
 }
 
 impl Pool {
-    fn random(rng: &mut Rng, servers: usize) -> Self {
-        let count = rng.usize(1..=servers.min(3));
-        let (servers, replicas) = (rng.choose_multiple(0..servers, count), rng.usize(1..=count));
+    fn random(rng: &mut Rng, candidates: Vec<usize>) -> Self {
+        let count = rng.usize(1..=candidates.len().min(3));
+        let (servers, replicas) = (rng.choose_multiple(candidates, count), rng.usize(1..=count));
         let settings = format!(
             "repair = {}\nconnections = {}\nmax_failures = {}\nplacement = \"{}\"\n",
             replicas > 1 && rng.bool(),
@@ -103,7 +117,7 @@ fn preamble(rng: &mut Rng, script: &str) -> String {
     for name in ["near", "own"].iter().filter(|name| script.contains(&format!("pools.{name}"))) {
         _ = writeln!(
             toml,
-            "[pools.{name}]\nplacement = \"jump\"\nembedded = {{ memory = \"4MiB\", max_item = \"64KiB\" }}"
+            "[pools.{name}]\nplacement = \"jump\"\nembedded = {{ memory = \"32MiB\", max_item = \"64KiB\" }}"
         );
     }
     toml
@@ -117,8 +131,14 @@ fn script(
     pools: Vec<Route>,
 ) -> (String, [Family; 2], impl Fn(&str) -> bool + use<>) {
     let (shape, depth) = (rng.usize(..12), rng.usize(1..=3));
+    let recipe = RECIPES[rng.usize(..RECIPES.len())];
     let mut script = Script::new(rng, pools);
-    let route = script.route(if shape < 2 { depth - 1 } else { depth }, true);
+    let mut depth = if shape < 2 { depth - 1 } else { depth };
+    if shape > 7 {
+        script.next = recipe.rsplit(' ').collect();
+        depth = script.next.len();
+    }
+    let route = script.route(depth, true);
     let mut is_apart = None;
     let [a, b] = match shape {
         0 => {
@@ -144,7 +164,9 @@ impl Scenario {
         let (count, has_small) = (rng.usize(2..=5), one_in(rng, 3));
         let limit = |_| if has_small && rng.bool() { SMALL_ITEMS } else { 1 << 20 };
         let servers = Vec::from_iter((0..count).map(limit));
-        let mut pools = Vec::from_iter((0..rng.usize(1..=3)).map(|_| Pool::random(rng, count)));
+        let (pools, are_apart) = (rng.usize(2..=count.min(3)), rng.bool());
+        let candidates = |pool| (0..count).filter(|it| !are_apart || it % pools == pool).collect();
+        let mut pools = Vec::from_iter((0..pools).map(|it| Pool::random(rng, candidates(it))));
         let members_change = one_in(rng, 4);
 
         let leaf = |name, traits, servers| Route {
@@ -179,7 +201,7 @@ impl Scenario {
             _ = writeln!(common, "probe_interval = \"{}ms\"", rng.usize(5..30));
             common += if one_in(rng, 8) { "missed_writes = 2\nrejoin = \"flush\"\n" } else { "" };
         }
-        let mut timeout = if has_faults { rng.usize(30..80) } else { 10_000 };
+        let mut timeout = if has_faults { rng.usize(40..80) } else { 10_000 };
         let editions = Vec::from_iter((0..EDITIONS).map(|edition| {
             if edition > 0 && members_change {
                 rng.choice(pools.iter_mut()).unwrap().change_members(rng, count);

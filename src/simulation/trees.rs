@@ -31,6 +31,8 @@ pub struct Script<'a> {
     pools: Vec<Route>,
     /// The routes that this script draws from. Few kinds meet each other more often than all.
     kinds: Vec<&'static str>,
+    /// The kinds of the next routes, last first.
+    pub next: Vec<&'static str>,
     lines: Vec<String>,
 }
 
@@ -59,7 +61,7 @@ impl<'a> Script<'a> {
     pub fn new(rng: &'a mut Rng, pools: Vec<Route>) -> Self {
         let count = rng.usize(2..10);
         let kinds = rng.choose_multiple(KINDS.split_whitespace(), count);
-        Self { rng, pools, kinds, lines: Vec::new() }
+        Self { rng, pools, kinds, next: Vec::new(), lines: Vec::new() }
     }
 
     pub fn text(&self, root: &str) -> String {
@@ -115,9 +117,13 @@ impl<'a> Script<'a> {
     /// `is_alone` says that no other branch takes the same keys.
     pub fn route(&mut self, depth: usize, is_alone: bool) -> Route {
         if depth == 0 {
-            return self.pools[self.rng.usize(..self.pools.len())].clone();
+            // Mostly in turn, so that branches differ.
+            let turns =
+                if self.rng.usize(..4) == 0 { self.rng.usize(..self.pools.len()) } else { 1 };
+            self.pools.rotate_left(turns);
+            return self.pools[0].clone();
         }
-        let kind = self.kinds[self.rng.usize(..self.kinds.len())];
+        let kind = self.next.pop().unwrap_or(self.kinds[self.rng.usize(..self.kinds.len())]);
         let (count, is_alone) = match kind {
             "failover" | "replicate" => (self.rng.usize(2..=3), false),
             "warm" | "shadow" => (2, false),
@@ -218,7 +224,10 @@ impl<'a> Script<'a> {
         let near = self.near(child);
         let lua = format!("route.{kind}({{ {label} = {} }}, {})", near.name, child.name);
         let fork = self.define(lua, &[near, child.clone()]);
-        if self.rng.bool() { self.apart(&fork, "") } else { fork }
+        match self.rng.usize(..3) {
+            0 => self.apart(&fork, ""),
+            _ => fork,
+        }
     }
 
     fn beside_fixed(&mut self, child: &Route) -> Route {

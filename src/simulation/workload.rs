@@ -39,13 +39,28 @@ impl Workload {
         keys.map(|key| vec![self.plain(kind, key)]).collect()
     }
 
-    /// `now` is in Unix seconds.
-    pub fn batch(&mut self, now: u64) -> Vec<Vec<Operation>> {
-        let (mut index, len) = (self.index(), self.rng.usize(1..8));
+    /// Makes some keys stale, and asks who recomputes them after a command that cannot.
+    pub fn stale_batch(&mut self) -> Vec<Vec<Operation>> {
+        let mut batch = Vec::new();
+        for key in self.rng.choose_multiple(&self.keys, 2) {
+            let between = if is_counter(&key.name) && self.rng.bool() { Incr } else { Get };
+            let meta = |kind| Operation { protocol: Protocol::Meta, ..self.plain(kind, key) };
+            let [set, between] = [Set, between].map(|kind| self.plain(kind, key));
+            batch.extend([set, meta(MarkStale), between, meta(Get), meta(Get)].map(|it| vec![it]));
+        }
+        batch
+    }
+
+    /// Clients that give the same `focus` fight over the same key. `now` is in Unix seconds.
+    pub fn batch(&mut self, focus: usize, now: u64) -> Vec<Vec<Operation>> {
+        let (mut index, len) = (focus % self.keys.len(), self.rng.usize(1..8));
         let next = |_| {
             // Commands on one key in a row test the order within a pipeline.
-            index = if self.rng.usize(..3) == 0 { index } else { self.index() };
-            self.command(index, now)
+            let mut stays = self.rng.usize(..5) < 2;
+            while !(std::mem::replace(&mut stays, true) && self.can_send(&self.keys[index])) {
+                index = self.rng.usize(..self.keys.len());
+            }
+            self.command(index, index == focus % self.keys.len(), now)
         };
         (0..len).map(next).collect()
     }
@@ -54,25 +69,15 @@ impl Workload {
         !self.is_binary || key.name.len() <= 250
     }
 
-    /// The first keys are fought over. The last are seldom written, so a stale copy lives to be read.
-    fn index(&mut self) -> usize {
-        loop {
-            let most = if self.rng.usize(..3) == 0 { 2 } else { usize::MAX };
-            let index = self.rng.usize(..self.keys.len().min(most));
-            if self.can_send(&self.keys[index]) {
-                return index;
-            }
-        }
-    }
-
     fn plain(&self, kind: Kind, key: &Key) -> Operation {
         let protocol = if self.is_binary { Protocol::Binary } else { Protocol::Classic };
         Operation { kind, key: key.name.clone(), protocol, ..Operation::default() }
     }
 
-    fn kind(&mut self, index: usize) -> Kind {
+    /// The last keys are seldom written unless in focus, so that a stale copy lives to be read.
+    fn kind(&mut self, index: usize, is_in_focus: bool) -> Kind {
         let key = &self.keys[index];
-        if self.rng.usize(..2 + index * index / 32) > 0 {
+        if self.rng.usize(..if is_in_focus { 2 } else { 2 + index * index / 32 }) > 0 {
             return [Get, Get, Gets][self.rng.usize(..3)];
         }
         let choice = self.rng.usize(..WRITES.len() + self.extras.len());
@@ -86,8 +91,8 @@ impl Workload {
         }
     }
 
-    fn command(&mut self, index: usize, now: u64) -> Vec<Operation> {
-        let kind = self.kind(index);
+    fn command(&mut self, index: usize, is_in_focus: bool, now: u64) -> Vec<Operation> {
+        let kind = self.kind(index, is_in_focus);
         let (key, mut it) = (&self.keys[index], self.plain(kind, &self.keys[index]));
         let rng = &mut self.rng;
         if !self.is_binary && (kind == MarkStale || (kind != Flush && rng.bool())) {

@@ -37,7 +37,7 @@ impl<'a> Recorder<'a> {
 
     pub fn random_batch(&mut self) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-        let batch = self.workload.batch(now);
+        let batch = self.workload.batch(self.history.len() % 4, now);
         self.run(batch);
     }
 

@@ -201,9 +201,17 @@ impl Item<'_> {
 
     /// After `md` with `I`, the first `mg` gets `W`, and only the later ones get `Z`.
     fn one_client_recomputes(&self, read: &Operation) -> Verdict {
-        let all = || self.operations.iter().copied();
-        let is_sure = || all().all(|it| it.is_calm && self.binds(it, read));
-        if read.mark.is_none() || self.key.traits.refuses || !is_sure() {
+        if read.mark.is_none() || self.key.traits.refuses {
+            return Ok(());
+        }
+        let is_new_item = |it: &&&Operation| {
+            it.kind == Kind::Set && it.is_calm && it.is_done() && self.orders(it, read)
+        };
+        let set = self.operations.iter().rfind(is_new_item);
+        let all = || {
+            self.operations.iter().copied().filter(|it| !set.is_some_and(|set| it.precedes(set)))
+        };
+        if !all().all(|it| it.is_calm && self.binds(it, read)) {
             return Ok(());
         }
         let marks = || all().filter(|it| it.kind == Kind::MarkStale);
