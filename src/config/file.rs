@@ -142,6 +142,7 @@ pub struct Pool {
     pub probe_interval: Text<Span>,
     pub max_failures: u32,
     pub missed_writes: usize,
+    pub share_missed_writes: bool,
     pub rejoin: Rejoin,
     pub connections: usize,
     pub max_requests: usize,
@@ -177,6 +178,7 @@ impl Default for Pool {
             probe_interval: millis(1000),
             max_failures: 3,
             missed_writes: 100_000,
+            share_missed_writes: true,
             rejoin: Rejoin::default(),
             connections: 1,
             max_requests: 16_384,
@@ -275,7 +277,7 @@ mod tests {
 
     #[test]
     fn the_manual_gives_the_real_defaults() {
-        assert!(documented::<Pool>("`[pools.NAME]`", 15) == Pool::default());
+        assert!(documented::<Pool>("`[pools.NAME]`", 16) == Pool::default());
         assert!(documented::<Limits>("`[limits]`", 7) == Limits::default());
         assert!(documented::<Log>("`[log]`", 2) == Log::default());
         assert!(documented::<Shutdown>("`[shutdown]`", 2) == Shutdown::default());

@@ -18,6 +18,7 @@ use crate::buffer;
 use crate::clock::Time;
 use crate::config::Config;
 use crate::pool::discovery::Found;
+use crate::pool::fleet::Panel;
 use crate::pool::{Health, Host, Policy, Pool};
 use crate::route::{Outline, ProxyState, WorkerState};
 use crate::store::Store;
@@ -39,6 +40,8 @@ pub struct Generation {
     pub servers: Vec<(Arc<Health>, Policy)>,
     /// Some server is reached over two sets of connections, which keep no order between them.
     pub aliased: bool,
+    /// Which servers witness for which.
+    pub panels: Vec<Panel>,
     pub outline: Option<Outline>,
     pub warnings: Vec<String>,
     /// The `embedded` keys whose pools kept a store with other settings.
@@ -75,6 +78,7 @@ impl Generation {
             links: builder.links(),
             aliased: builder.is_aliased(),
             servers: builder.servers.into_values().collect(),
+            panels: Vec::new(),
             outline: None,
             warnings,
             unresized: builder.unresized,
@@ -82,6 +86,11 @@ impl Generation {
         };
         let routes = generation.compile(&WorkerState::new(generation.state.clone()))?.0;
         generation.outline = routes.outline();
+        if backing == Backing::Real {
+            let joined = routes.joined_pools();
+            generation.panels =
+                Panel::all(&generation.pools, |one, other| joined.contains(&(one, other)));
+        }
         generation.warnings.extend(routes.warnings());
         generation.buffer_memory = buffer_memory(&generation.config, routes.all.max_value)?;
         Ok(Arc::new(generation))

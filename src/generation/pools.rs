@@ -100,6 +100,7 @@ impl<'a> PoolBuilder<'a> {
             min_writes: settings.min_writes,
             repair: settings.repair,
             warm_for,
+            share_missed_writes: settings.share_missed_writes,
             store,
         })
     }

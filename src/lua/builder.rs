@@ -1,7 +1,7 @@
 //! The nodes that a script has made so far, and what its constructors need to make more.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -139,6 +139,27 @@ impl Builder {
         let mut all = Traits::default();
         self.made.borrow().iter().for_each(|made| all.absorb(&made.node.traits));
         all
+    }
+
+    /// Below a function, any pool may be.
+    pub fn joined_pools(&self) -> HashSet<(&str, &str)> {
+        let mut groups = BTreeSet::new();
+        for made in self.made.borrow().iter().filter(|made| made.node.traits.joins) {
+            let (mut next, mut seen) = (vec![&made.node], BTreeSet::new());
+            while let Some(node) = next.pop() {
+                // The pools were the first nodes to be made, and their own have no number.
+                if self.number(node).is_some_and(|number| seen.insert(number)) {
+                    next.extend(node.route.branches().into_iter().map(|(_, child)| child));
+                }
+            }
+            let is_below = |pool: &usize| made.node.traits.scripted || seen.contains(pool);
+            groups.insert(Vec::from_iter((0..self.pools.len()).filter(is_below)));
+        }
+        let name = |pool: &usize| self.pools[*pool].name.as_str();
+        let pairs = groups.iter().flat_map(|all| {
+            all.iter().flat_map(move |one| all.iter().map(move |other| (one, other)))
+        });
+        pairs.map(|(one, other)| (name(one), name(other))).collect()
     }
 
     pub fn outline(&self, root: &Node) -> Option<Outline> {

@@ -58,6 +58,11 @@ impl Routes {
         self.sandbox.iter().flat_map(Sandbox::warnings).collect()
     }
 
+    /// Each pair of pools, both ways round, that can stand in for one another.
+    pub fn joined_pools(&self) -> std::collections::HashSet<(&str, &str)> {
+        self.builder.joined_pools()
+    }
+
     pub fn outline(&self) -> Option<Outline> {
         self.builder.outline(&self.root)
     }

@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::dial::{Network, Sockets};
 use super::directory::Directory;
+use super::fleet::Fleet;
 use crate::clock::Clock;
 use crate::meter::Meters;
 use crate::store::{Settings, Store};
@@ -17,6 +18,7 @@ pub struct Host {
     pub clock: Clock,
     pub meters: Meters,
     pub directory: Directory,
+    pub fleet: Fleet,
     pub(super) network: Box<dyn Network>,
     random: Mutex<Rng>,
     /// Seeds the stores' hash. It is kept apart from the random numbers, which servers get to see.
@@ -27,8 +29,8 @@ impl Host {
     /// The same arguments give the same behaviour.
     pub fn new(clock: Clock, seed: u64, network: Box<dyn Network>) -> Self {
         let random = Mutex::new(Rng::with_seed(seed));
-        let (meters, directory) = Default::default();
-        Self { clock, meters, directory, network, random, secret: seed }
+        let (meters, directory, fleet) = Default::default();
+        Self { clock, meters, directory, fleet, network, random, secret: seed }
     }
 
     /// This machine.

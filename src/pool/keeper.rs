@@ -17,6 +17,8 @@ use crate::protocol::{Cause, Command, Key, Request};
 const PROBE_KEY: &[u8] = b"shuntly:probe";
 /// A connection outlasts its work, so that a stream of missed writes is not a stream of connects.
 const KEEP_OPEN: Duration = Duration::from_secs(1);
+/// The longest that a pass over the log waits for the fleet's notices to be delivered first.
+const CATCH_UP: Duration = Duration::from_secs(1);
 
 /// Runs until the server has left every pool.
 pub async fn keep(health: Weak<Health>) {
@@ -106,6 +108,7 @@ async fn flush(server: &Server, at: Time) -> Option<bool> {
 async fn deliver(server: &Server) -> Option<bool> {
     let (health, mut took_all, mut refused) = (&server.health, true, 0);
     health.start_pass();
+    health.catch_up(CATCH_UP).await;
     while let Some(batch) = health.next_batch() {
         // A batch may have nothing to wait for, and other tasks share this thread.
         tokio::task::coop::consume_budget().await;
@@ -122,6 +125,7 @@ async fn deliver(server: &Server) -> Option<bool> {
             // A server that cannot be sent the key cannot serve it either.
             if reply.is_failed() && reply.cause != Cause::Unsupported {
                 (failures, sound) = (failures + 1, sound && !is_unanswered(&reply));
+                health.refuse(&batch[number as usize]);
             } else {
                 health.settle(&batch[number as usize]);
             }

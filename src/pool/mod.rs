@@ -11,6 +11,7 @@ mod directory;
 pub mod discovery;
 mod embedded;
 mod endpoint;
+pub mod fleet;
 mod health;
 mod host;
 mod identity;
@@ -83,6 +84,7 @@ pub struct Pool {
     pub min_writes: usize,
     pub repair: bool,
     pub warm_for: Duration,
+    pub share_missed_writes: bool,
     /// The store of an embedded pool.
     pub store: Option<Arc<Store>>,
 }

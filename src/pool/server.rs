@@ -8,14 +8,17 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::join;
+
 use super::embedded::{Lent, Local};
+use super::fleet::LASTS;
 use super::health::Standing;
 use super::linger::Linger;
 use super::link::Link;
 use super::patience::within;
 use super::{Endpoint, Health, Mailbox, Remote};
 use crate::clock::{Clock, Time};
-use crate::protocol::{Cause, Key, Reply, Request, exptime};
+use crate::protocol::{Cause, Command, Key, Reply, Request, exptime};
 
 /// So many hang-ups in a row on `flush_all` are a refusal. The first may be an idle connection's.
 const FLUSH_TRIES: usize = 3;
@@ -151,8 +154,44 @@ impl Server {
         Reply::failed(Cause::Unsupported, false)
     }
 
-    /// Sends the request if the server may be trusted with its key.
-    pub async fn call(&self, request: &Request) -> Reply {
+    /// Sends the request if the server may be trusted with its key. With `since`, that takes a
+    /// reading of the fleet's boards that began no earlier.
+    pub async fn call(&self, request: &Request, since: Option<Time>) -> Reply {
+        let now = self.clock().now();
+        if (since.is_none() && self.health.is_cleared(now)) || !self.health.is_up() {
+            return self.call_cleared(request).await;
+        }
+        Box::pin(self.call_uncleared(request, now, since)).await
+    }
+
+    /// A request that may be repeated leaves beside the reading, and again if that brings news.
+    async fn call_uncleared(&self, request: &Request, now: Time, since: Option<Time>) -> Reply {
+        let before = self.health.clearance.state();
+        let began = since.map_or(now, |since| since + LASTS);
+        let is_cleared = self.health.await_clearance(began, self.patience());
+        if !request.is_repeatable() || before.has_notice || since.is_some() {
+            return match is_cleared.await {
+                true => self.call_cleared(request).await,
+                false => Reply::failed(Cause::Down, false),
+            };
+        }
+        match join(is_cleared, self.call_cleared(request)).await {
+            (_, first) if first.is_failed() => first,
+            (false, _) => Reply::failed(Cause::Down, true),
+            (true, first) if self.health.clearance.state().news == before.news => first,
+            (true, first) => match self.call_cleared(request).await {
+                again if again.is_failed() => Reply { sent: true, ..again },
+                // The first has had these effects already.
+                again if again.is_miss() && request.command == Command::Delete => first,
+                again if again.already_won && first.won => {
+                    Reply { won: true, already_won: false, ..again }
+                }
+                again => again,
+            },
+        }
+    }
+
+    async fn call_cleared(&self, request: &Request) -> Reply {
         if self.link(&request.key).is_some_and(Link::is_pausing) {
             Box::pin(self.wait_for_room(&request.key)).await;
         }
@@ -190,9 +229,12 @@ impl Server {
     /// Waits for the keeper to delete an owed key, which it alone does, so that it happens once.
     async fn settled(&self, key: &Key) -> bool {
         let wait = async {
+            let refusals = self.health.refusals(key);
             loop {
                 let settled = self.health.settled.notified();
                 match self.health.standing(key) {
+                    // As behind another proxy, one of whose own servers is gone.
+                    Standing::Owed if self.health.refusals(key) != refusals => return false,
                     Standing::Owed => self.health.hurry(key),
                     standing => return standing == Standing::Clear,
                 }
@@ -211,7 +253,7 @@ impl Server {
             false => Reply::failed(Cause::Down, false),
         };
         if is_unanswered(&reply) {
-            self.health.owe_flush(at);
+            self.health.host.fleet.posted(self.health.share_flush(at)).await;
         }
         reply
     }

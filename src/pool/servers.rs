@@ -5,7 +5,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use super::linger::Linger;
-use super::{Endpoint, Member, Server};
+use super::{Endpoint, Health, Member, Server};
 
 #[derive(Default)]
 pub struct Servers {
@@ -15,10 +15,13 @@ pub struct Servers {
 
 impl Servers {
     pub fn get(&mut self, member: &Member) -> Rc<Server> {
-        let known = self.known.entry(Arc::as_ptr(&member.endpoint)).or_default();
+        self.reach(&member.endpoint, &member.health)
+    }
+
+    pub(super) fn reach(&mut self, endpoint: &Arc<Endpoint>, health: &Arc<Health>) -> Rc<Server> {
+        let known = self.known.entry(Arc::as_ptr(endpoint)).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let (endpoint, health) = (member.endpoint.clone(), member.health.clone());
-            let server = Rc::new(Server::new(endpoint, health, Some(&self.linger)));
+            let server = Rc::new(Server::new(endpoint.clone(), health.clone(), Some(&self.linger)));
             *known = Rc::downgrade(&server);
             server
         })

@@ -89,6 +89,8 @@ pub struct Request {
     pub delta: u64,
     /// The reply must carry a CAS token.
     pub wants_token: bool,
+    /// A route has added its token, or made a `touch` a `gat`, and would rather do without than fail.
+    pub is_optional: bool,
     pub meta: Meta,
 }
 
@@ -123,10 +125,19 @@ impl Request {
         self
     }
 
-    /// The classic command for a get or touch that the proxy made meta only to learn more.
-    pub fn in_classic_form(&self) -> Option<Self> {
-        (self.meta.by_proxy && self.meta.verb == Some(Verb::Get) && self.key.is_text())
-            .then(|| Self { meta: Meta::default(), ..self.clone() })
+    pub fn unless_lacking(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// The request without what the proxy has added to it, for a server that lacks that.
+    pub fn simpler(&self) -> Option<Self> {
+        let classic = || Self { meta: Meta::default(), cas: 0, ..self.clone() };
+        match self.meta.verb.filter(|_| self.meta.by_proxy)? {
+            Verb::Get => self.key.is_text().then(classic),
+            _ if !self.is_optional || !self.meta.has(b'C') => None,
+            _ if self.meta.has(b'I') => Some(classic().asking(b"I")),
+            _ => Some(classic()),
+        }
     }
 
     /// Whether its client would hear of the flag `W`, which grants the right to recompute an item.

@@ -97,19 +97,13 @@ impl Chunk {
         self.child.call(&Request::new(Command::Gets, key.clone()), &context.aside()).await
     }
 
-    /// Sends a command that is to act only on the item with its token. Only meta commands can say
-    /// that, so a server without them gets the command as it is.
+    /// Sends a command that is to act only on the item with its token. A server that cannot be told
+    /// that gets the command as it is.
     async fn under_token(&self, request: &Request, context: &Context) -> Reply {
-        match self.child.call(&request.clone().asking(b"C"), context).await {
-            reply
-                if reply.failed_by(Cause::Unsupported)
-                    && !reply.sent
-                    && request.meta.verb.is_none() =>
-            {
-                self.child.call(&Request { cas: 0, ..request.clone() }, context).await
-            }
-            reply => reply,
-        }
+        let is_classic = request.meta.verb.is_none();
+        self.child
+            .call(&Request { is_optional: is_classic, ..request.clone() }.asking(b"C"), context)
+            .await
     }
 
     /// Every command on a piece is repeatable, so a lack of room in the proxy only delays it.
@@ -179,21 +173,14 @@ impl Chunk {
         let wants_value = wants_value(request);
         let for_head = match request.command {
             _ if request.meta.verb.is_some() => request.clone().asking(b"v"),
-            Command::Touch => Request { command: Command::Gat, ..request.clone() },
+            Command::Touch => Request { command: Command::Gat, ..request.clone() }.unless_lacking(),
             _ => request.clone(),
         };
         let (aside, mut replaced) = (context.aside().feeding(context), false);
         for _ in 0..ATTEMPTS {
             // A near copy below may be out of date, and a mere check must not take a lease.
             let own = replaced || (request.is_read() && !wants_value);
-            let mut head = self.child.call(&for_head, if own { &aside } else { context }).await;
-            if head.failed_by(Cause::Unsupported) && request.command == Command::Touch {
-                // Without `gat` it takes two requests.
-                head = match self.child.call(request, context).await {
-                    touched if touched.is_ok() => self.head(&request.key, context).await,
-                    reply => reply,
-                };
-            }
+            let head = self.child.call(&for_head, if own { &aside } else { context }).await;
             let Some(manifest) = Manifest::of(&head) else { return head };
             let mut whole = match wants_value {
                 true => self.assemble(manifest, context).await.map(Some),

@@ -9,6 +9,7 @@ use super::overlap::Begun;
 use super::{Leaf, MAX_DEPTH, ProxyState, WorkerState};
 use crate::clock::Time;
 use crate::meter::{Event, Meter};
+use crate::pool::fleet::Receipt;
 use crate::pool::{Host, Location, ServerId};
 use crate::protocol::{Key, Reply, Request};
 
@@ -46,6 +47,10 @@ pub struct Journey {
     pub is_final: Cell<bool>,
     /// A lease is deciding whether this client recomputes, so no other may share its answer.
     pub(super) contends: Cell<bool>,
+    /// The batch that this request's missed writes are in, which is posted before its reply leaves.
+    pub(super) receipt: Cell<Receipt>,
+    /// Set where only a reading of the fleet's boards that began after this will do.
+    pub(super) since: Cell<Option<Time>>,
     pub replay: RefCell<Option<Box<Replay>>>,
     calls: Cell<u32>,
 }
@@ -81,6 +86,8 @@ impl Context {
             is_repeat: Cell::default(),
             is_final: Cell::default(),
             contends: Cell::default(),
+            receipt: Cell::default(),
+            since: Cell::default(),
             replay: RefCell::default(),
             calls: Cell::default(),
         };
@@ -119,6 +126,23 @@ impl Context {
             sends: self.sends.clone(),
             ..Self::new(worker.clone(), origin.clone(), *started)
         }
+    }
+
+    pub(super) fn note_receipt(&self, receipt: Receipt) {
+        self.journey.receipt.update(|last| last.max(receipt));
+    }
+
+    /// Has each of these places give up its copy, whichever proxy reaches it first.
+    pub(super) fn release<'a>(&self, places: impl IntoIterator<Item = &'a Location>) {
+        for place in places {
+            let server = self.host().directory.find(place.server);
+            server.inspect(|it| self.note_receipt(it.share_missed(&place.key, &[])));
+        }
+    }
+
+    /// Waits until the fleet can know of the writes that this request has missed so far.
+    pub async fn posted(&self) {
+        self.host().fleet.posted(self.journey.receipt.get()).await;
     }
 
     pub(super) fn is_replaying(&self) -> bool {

@@ -122,4 +122,8 @@ impl Route for Failover {
             best.unwrap_or_else(Reply::miss)
         })
     }
+
+    fn traits(&self, traits: &mut super::Traits) {
+        traits.joins = true;
+    }
 }

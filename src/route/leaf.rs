@@ -11,11 +11,15 @@ use crate::meter::{Meter, Outcome};
 use crate::pool::{Location, Mailbox, Server};
 use crate::protocol::{BAD_FORMAT, Cause, Command, Key, Reply, Request};
 
+const RESERVED: &str = "CLIENT_ERROR keys that start with shuntly:b1: are reserved";
+
 pub struct Leaf {
     pub server: Rc<Server>,
     pub pool: Rc<str>,
     pub zone: Option<Rc<str>>,
     pub meter: Arc<Meter>,
+    /// Other proxies may write to it, and this one is to mind that.
+    pub is_shared: bool,
     /// Set where a key can be served by more than one server, whose tokens must not mix.
     pub marks_tokens: Rc<std::cell::Cell<bool>>,
     /// Added to this server's CAS tokens; the same in every proxy.
@@ -67,16 +71,24 @@ impl Leaf {
     }
 
     /// Notes a failed write, after which the server must not go on serving the item.
-    pub fn failed(&self, request: &Request) {
+    pub fn failed(&self, request: &Request, context: &Context) {
         if request.supersedes() {
-            self.server.health.missed(&request.key, &[]);
+            context.note_receipt(self.server.health.share_missed(&request.key, &[]));
         }
+    }
+
+    #[inline]
+    fn takes(&self, key: &Key) -> bool {
+        key.fits() && !self.server.health.reserves(key)
     }
 
     async fn ask(&self, request: &Request, context: &Context) -> Reply {
         let started = context.now();
         let unmarked = self.is_marked(request).then(|| self.unmarked(request));
-        let mut reply = self.server.call(unmarked.as_ref().unwrap_or(request)).await;
+        let mut reply = self
+            .server
+            .call(unmarked.as_ref().unwrap_or(request), context.journey.since.get())
+            .await;
         self.received(request, &mut reply, context.now().micros_since(started));
         reply
     }
@@ -91,12 +103,27 @@ impl Leaf {
         if reply.failed_by(Cause::Closed) && (request.is_repeatable() || !reply.sent) {
             reply = self.ask(request, context).await;
         }
-        if reply.failed_by(Cause::Unsupported)
-            && let Some(classic) = request.in_classic_form()
-        {
-            return Reply { lacks_ttl: true, ..Box::pin(self.obtain(&classic, context)).await };
+        match reply.failed_by(Cause::Unsupported) && (request.is_repeatable() || !reply.sent) {
+            true => Box::pin(self.make_do(request, context)).await.unwrap_or(reply),
+            false => reply,
         }
-        reply
+    }
+
+    /// Gets a request's effect from a server that lacks its form, if simpler commands can.
+    async fn make_do(&self, request: &Request, context: &Context) -> Option<Reply> {
+        if let Some(simpler) = request.simpler() {
+            return Some(Reply { lacks_ttl: true, ..self.obtain(&simpler, context).await });
+        } else if !(request.is_optional && matches!(request.command, Command::Gat | Command::Gats))
+        {
+            return None;
+        }
+        // A `gat` is a get and a touch. The get comes first, since the touch may end the item.
+        let [get, touch] =
+            [Command::Get, Command::Touch].map(|command| Request { command, ..request.clone() });
+        let found = self.obtain(&get, context).await;
+        let touched =
+            if found.is_ok() { self.obtain(&touch, context).await } else { Reply::default() };
+        Some(if touched.is_ok() { found } else { touched })
     }
 
     /// A stale item gives the one right to recompute it to the first `mg`, even to one that the
@@ -106,9 +133,9 @@ impl Leaf {
         if item.stale {
             let mark =
                 Request { cas: item.cas, ..Request::new(Command::Delete, request.key.clone()) };
-            self.obtain(&mark.asking(b"IC"), context).await;
+            self.obtain(&mark.asking(b"IC").unless_lacking(), context).await;
         }
-        match request.in_classic_form().filter(|it| it.wants_token && it.command.retrieves()) {
+        match request.simpler().filter(|it| it.wants_token && it.command.retrieves()) {
             // The mark has changed the item's token.
             Some(again) => {
                 Reply { stale: true, ttl: reply.ttl, ..self.obtain(&again, context).await }
@@ -118,12 +145,12 @@ impl Leaf {
     }
 
     async fn serve(&self, request: &Request, context: &Context) -> Reply {
-        if !request.key.fits() {
-            return Reply::error(BAD_FORMAT);
+        if !self.takes(&request.key) {
+            return Reply::error(if request.key.fits() { RESERVED } else { BAD_FORMAT });
         }
         let mut reply = self.obtain(request, context).await;
         if reply.is_failed() {
-            self.failed(request);
+            self.failed(request, context);
         } else if reply.won && !request.can_win() {
             reply = Box::pin(self.give_back(request, reply, context)).await;
         }
@@ -138,14 +165,14 @@ impl Leaf {
         let health = &self.server.health;
         let is_here = |it: &Location| it.is(health.id, key);
         match (how.written.iter().any(is_here), how.passed_over) {
-            (false, true) if key.fits() => health.missed(key, &how.written),
+            (false, true) if self.takes(key) => {
+                context.note_receipt(health.share_missed(key, &how.written))
+            }
             (false, _) => {
                 return self.serve(&Request::new(Command::Delete, key.clone()), context).await;
             }
             // This server owes nothing, so its next write would leave the others stale.
-            (true, true) => {
-                health.host.directory.release(how.written.iter().filter(|it| !is_here(it)).cloned())
-            }
+            (true, true) => context.release(how.written.iter().filter(|it| !is_here(it))),
             (true, false) => {}
         }
         Reply::miss()
@@ -162,9 +189,10 @@ impl Route for Rc<Leaf> {
     }
 
     #[inline]
-    fn plan(&self, this: &Rc<Node>, request: &Request, _: &mut Walk<'_>) -> Plan {
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        let (health, key) = (&self.server.health, &request.key);
         // The pipeline keeps a plain request behind the client's earlier calls on its key.
-        match self.server.health.serves(&request.key) && request.key.fits() {
+        match health.serves(key) && health.is_cleared(walk.now) && self.takes(key) {
             true => Plan::Send { leaf: self.clone(), fallback: this.clone() },
             false => Plan::call(this),
         }
@@ -188,6 +216,6 @@ impl Route for Rc<Leaf> {
     }
 
     fn traits(&self, traits: &mut Traits) {
-        traits.zone = self.zone.clone();
+        (traits.zone, traits.is_shared) = (self.zone.clone(), self.is_shared);
     }
 }

@@ -23,6 +23,7 @@ mod overlap;
 mod plan;
 pub mod pool;
 pub mod prefix;
+mod recheck;
 pub mod replicate;
 pub mod rewrite;
 pub mod shadow;
@@ -111,6 +112,10 @@ pub struct Traits {
     pub fills: bool,
     /// It can answer a read while it is planned, from a copy in the proxy.
     pub keeps_copies: bool,
+    /// It has servers that other proxies may write to; see `share_missed_writes`.
+    pub is_shared: bool,
+    /// Its children can stand in for one another. This one is not inherited.
+    pub joins: bool,
     /// It has more than one server to try. This one is not inherited.
     pub retries: bool,
 }
@@ -124,6 +129,7 @@ impl Traits {
         self.scripted |= other.scripted;
         self.forks |= other.forks;
         self.fills |= other.fills;
+        self.is_shared |= other.is_shared;
         self.keeps_copies |= other.keeps_copies;
     }
 }

@@ -70,6 +70,7 @@ impl Placed {
                 pool: name.clone(),
                 zone: member.zone.as_deref().map(Rc::from),
                 meter: meter.clone(),
+                is_shared: pool.share_missed_writes && pool.store.is_none(),
                 marks_tokens: site.marks_tokens.clone(),
                 mark: Leaf::mark_for(&member.health.address),
             })
@@ -102,8 +103,7 @@ impl Placed {
         match (self.copies(key).as_slice(), &self.replication) {
             ([], _) => {
                 // No log can say when a stand-in's copy becomes stale, so it goes now.
-                let stand_ins = how.written.iter().filter(|_| how.passed_over);
-                context.host().directory.release(stand_ins.cloned());
+                context.release(how.written.iter().filter(|_| how.passed_over));
                 no_servers()
             }
             (copies, Some(_)) => replicate::invalidate(copies, key, how, context).await,

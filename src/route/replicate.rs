@@ -13,6 +13,7 @@ use futures_util::future::join_all;
 
 use super::failover::first_answer;
 use super::overlap::Scope;
+use super::recheck;
 use super::warm::{copy_of, fill, read_for_copy};
 use super::{
     Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, fan_out,
@@ -71,17 +72,21 @@ impl Rules {
         if request.is_read() {
             return self.read(copies, request, context).await;
         }
-        if self.repair && request.effect() == Effect::Conditional {
+        let needs_authority = request.wants_token && request.command.touches();
+        if self.repair && (request.effect() == Effect::Conditional || needs_authority) {
             // So that the authority decides on the item, even if it alone has lost it.
             self.read(copies, &Request::new(Command::Gets, request.key.clone()), &context.aside())
                 .await;
         }
         let write = Scope::Replicas.write(&request.key, context).await;
-        let context = &write.context.tracing();
+        let (context, began) = (&write.context.tracing(), context.now());
         let (reply, written) = match request.effect() {
             Effect::Conditional => decide(copies, request, context).await,
             _ => overwrite(copies, request, context).await,
         };
+        if self.repair {
+            recheck::after_delete(copies, request, began, context).await;
+        }
         match written {
             Some(written) if written < self.min_writes.min(copies.len()) && !reply.is_failed() => {
                 Reply::refused("fewer copies than min_writes took the write", true)
@@ -140,7 +145,8 @@ async fn overwrite(
         }
     }
     // A token is good only at the authority; otherwise any copy that had the item speaks for all.
-    let rank = |it: &Reply| (it.is_failed(), !took(it), !request.wants_token && !it.is_ok());
+    let wants_token = request.wants_token && request.command != Command::Delete;
+    let rank = |it: &Reply| (it.is_failed(), !took(it), !wants_token && !it.is_ok());
     let reply = replies.into_iter().min_by_key(rank).unwrap_or_default();
     (Reply { sent, ..reply }, (written > 0).then_some(written))
 }
@@ -243,5 +249,6 @@ impl Route for Replicate {
 
     fn traits(&self, traits: &mut Traits) {
         traits.fills |= self.rules.repair;
+        traits.joins = true;
     }
 }

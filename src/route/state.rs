@@ -49,12 +49,14 @@ pub struct WorkerState {
     pub servers: RefCell<Servers>,
     pub spares: Spares,
     pub(super) leases: lease::Waiting,
+    /// How many copies wait to be checked again.
+    pub(super) rechecks: std::cell::Cell<usize>,
 }
 
 impl WorkerState {
     pub fn new(proxy: Arc<ProxyState>) -> Rc<Self> {
-        let (servers, spares, leases) = Default::default();
-        Rc::new(Self { proxy, servers, spares, leases })
+        let (servers, spares, leases, rechecks) = Default::default();
+        Rc::new(Self { proxy, servers, spares, leases, rechecks })
     }
 
     #[inline]

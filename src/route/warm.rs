@@ -10,6 +10,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use super::overlap::Scope;
+use super::recheck;
 use super::{Answer, Context, Invalidation, Node, Plan, Route, Traits, Walk, fan_out};
 use crate::meter::Event;
 use crate::protocol::{Command, Effect, Key, Reply, Request, Status, exptime};
@@ -55,38 +56,46 @@ impl From<Reply> for Filled {
 /// Answers a read that missed at `target` from `source`, and copies the item over if it may.
 pub(super) async fn fill(
     scope: Scope,
-    target: &Node,
-    source: &Node,
+    target: &Rc<Node>,
+    source: &Rc<Node>,
     request: &Request,
     context: &Context,
 ) -> Filled {
     let permit = scope.permit(&request.key, context);
     // A read for a token must not miss what the source's authority alone has.
     let read = Request { wants_token: request.wants_token, ..read_for_copy(&request.key) };
-    let found = source.call(&read, context).await;
+    // Aside, since no write to the source would release a lease that was taken there.
+    let asked = context.now();
+    let found = source.call(&read, &context.aside().feeding(context)).await;
     let Some(add) = copy_of(Command::Add, &request.key, &found, context) else {
         let stays = found.is_ok();
         let reply = match found.status {
             // The token, or the right to recompute, must be the source's own.
             Status::Ok if request.wants_token || request.can_win() => {
-                recheck(source, request, context).await
+                hit_or_miss(source, request, context).await
             }
             Status::Ok => found,
             // A write got in between, and may have moved the item to the target.
-            Status::Miss => recheck(target, request, context).await,
+            Status::Miss => hit_or_miss(target, request, context).await,
             _ => Reply::miss(),
         };
         return Filled { reply, stays };
     };
-    if let Some(commit) = permit.and_then(|permit| permit.commit(&context.aside()))
-        && target.call(&add, &commit.context).await.is_ok()
+    if recheck::may_copy(source, asked, context)
+        && let Some(commit) = permit.and_then(|permit| permit.commit(&context.aside()))
     {
-        context.count(Event::Fill);
+        let added = target.call(&add, &commit.context).await;
+        if added.is_ok() {
+            context.count(Event::Fill);
+        }
+        if added.is_ok() || (added.is_failed() && added.sent) {
+            recheck::after_copy(target, source, &add, context);
+        }
     }
-    if request.wants_token { recheck(target, request, context).await } else { found }.into()
+    if request.wants_token { hit_or_miss(target, request, context).await } else { found }.into()
 }
 
-async fn recheck(target: &Node, request: &Request, context: &Context) -> Reply {
+async fn hit_or_miss(target: &Node, request: &Request, context: &Context) -> Reply {
     Some(target.call(request, context).await).filter(Reply::is_ok).unwrap_or_else(Reply::miss)
 }
 
@@ -124,12 +133,13 @@ impl Warm {
         let stays = !blind && self.stays_behind(request, &context.aside()).await;
         let (home, other) = if stays { (&self.old, &self.new) } else { (&self.new, &self.old) };
         let write = Scope::Warm.write(&request.key, context).await;
-        let context = write.context.tracing();
+        let (context, began) = (write.context.tracing(), context.now());
         let reply = home.call(request, &context).await;
         if !request.outdates(&reply) && !request.supersedes() {
             return reply;
         }
         let removal = context.invalidate(other, &request.key).await;
+        recheck::after_delete(&[home], request, began, &context).await;
         if blind && reply.is_miss() && removal.is_ok() { removal } else { reply }
     }
 }
@@ -174,6 +184,6 @@ impl Route for Warm {
     }
 
     fn traits(&self, traits: &mut Traits) {
-        traits.fills = true;
+        (traits.fills, traits.joins) = (true, true);
     }
 }

@@ -11,6 +11,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::generation::{Generation, Proxy};
+use crate::pool::fleet::Agent;
 use crate::pool::{keep, tend};
 use crate::server::{Job, Order, Workers};
 
@@ -20,6 +21,7 @@ const STORE_REST: Duration = Duration::from_millis(250);
 pub struct Service {
     pub proxy: Arc<Proxy>,
     pub workers: Rc<Workers>,
+    agent: Rc<Agent>,
 }
 
 impl Service {
@@ -30,7 +32,8 @@ impl Service {
         launch: impl Fn(Job) -> std::io::Result<()>,
     ) -> Result<Self, String> {
         let proxy = Proxy::new(generation.clone(), threads);
-        let service = Self { workers: Rc::new(Workers::start(&proxy, launch).await?), proxy };
+        let workers = Rc::new(Workers::start(&proxy, launch).await?);
+        let service = Self { workers, agent: Agent::start(proxy.host.clone()), proxy };
         service.publish(&generation, None);
         spawn_local(maintain_stores(service.proxy.clone()));
         Ok(service)
@@ -55,6 +58,7 @@ impl Service {
                 spawn_local(keep(Arc::downgrade(health)));
             }
         }
+        self.agent.adopt(&generation.panels);
         self.proxy.current.store(generation.clone());
         generation.commit(previous);
     }
@@ -77,6 +81,7 @@ impl Service {
                 "the deadline is near; closing clients that have not finished"
             );
         }
+        let _ = timeout_at(now + deadline, self.agent.finish(deadline / 8)).await;
         let behind =
             || generation.servers.iter().map(|(health, _)| health).filter(|it| it.is_behind());
         // Twice, since settling a server makes its stand-ins owe their copies.

@@ -21,7 +21,8 @@ struct Entry {
     /// Tells a delete that was sent before the latest miss from one sent after it.
     version: u32,
     /// The last pass that tried it, or in which it was added. That pass skips it, and so ends.
-    pass: u32,
+    pass: u16,
+    refusals: u8,
     stand_ins: StandIns,
 }
 
@@ -115,7 +116,7 @@ pub struct Log {
     version: u32,
     /// Keys that a request is waiting on, to be settled first.
     urgent: BTreeSet<Box<[u8]>>,
-    pass: u32,
+    pass: u16,
     cursor: Cursor,
     /// The pass began in the middle, and has yet to go round to the start.
     wraps: bool,
@@ -136,7 +137,7 @@ impl Log {
             return Added::NoRoom;
         }
         self.version = self.version.wrapping_add(1);
-        let fresh = Entry { version: 0, pass: self.pass, stand_ins: StandIns::None };
+        let fresh = Entry { version: 0, pass: self.pass, refusals: 0, stand_ins: StandIns::None };
         let entry = self.entries.entry(key.into()).or_insert(fresh);
         entry.version = self.version;
         stand_ins.iter().for_each(|stand_in| entry.stand_ins.add(key, stand_in));
@@ -177,6 +178,16 @@ impl Log {
         batch.sort_unstable();
         batch.dedup();
         Some(batch)
+    }
+
+    pub fn refuse(&mut self, key: &[u8]) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            entry.refusals = entry.refusals.wrapping_add(1);
+        }
+    }
+
+    pub fn refusals(&self, key: &[u8]) -> Option<u8> {
+        self.entries.get(key).map(|entry| entry.refusals)
     }
 
     pub fn take_stand_ins(&mut self, key: &[u8]) -> Vec<Location> {

@@ -28,6 +28,7 @@ pub(super) use self::machine::{Event, Task};
 use self::missed::{Added, Cursor, Log};
 pub(super) use self::missed::{BATCH, Delete};
 use self::sieve::Sieve;
+use super::fleet::Clearance;
 use super::{Endpoint, Host, Location, ServerId};
 use crate::clock::Time;
 use crate::protocol::Key;
@@ -87,6 +88,7 @@ pub struct Health {
     pub address: String,
     pub host: Arc<Host>,
     pub counts: Counts,
+    pub(super) clearance: Clearance,
     /// While this is `ALL_KEYS`, it is the one thing that the plain path reads.
     open_to: AtomicU8,
     /// Has every owed and fenced key. It changes only under the lock.
@@ -107,6 +109,7 @@ impl Health {
             address,
             host,
             counts: Counts::default(),
+            clearance: Clearance::default(),
             open_to: AtomicU8::new(ALL_KEYS),
             withheld: Sieve::default(),
             failing: AtomicBool::new(false),
@@ -168,6 +171,10 @@ impl Health {
 
     pub fn set_policy(&self, policy: Policy) {
         self.locked.lock().policy = policy;
+    }
+
+    pub(super) fn policy(&self) -> Policy {
+        self.locked.lock().policy.clone()
     }
 
     pub(super) fn endpoint(&self) -> Arc<Endpoint> {
@@ -294,6 +301,16 @@ impl Health {
                 self.withheld.remove(xxh3_64(&delete.key));
             }
         });
+    }
+
+    /// Notes that the server has answered the delete with an error.
+    pub(super) fn refuse(&self, delete: &Delete) {
+        self.locked.lock().log.refuse(&delete.key);
+    }
+
+    /// Changes whenever the delete of this owed key is refused.
+    pub(super) fn refusals(&self, key: &Key) -> Option<u8> {
+        self.locked.lock().log.refusals(key)
     }
 
     /// Has every stand-in delete its copies now, because keys have moved off this server.

@@ -110,6 +110,7 @@ impl<'a> Conversation<'a> {
         self.input.settle();
         if answered > 0 {
             self.deadline.note_reply(now);
+            queue.settle_doubts(answered);
             health.succeeded();
             health.counts.requests.fetch_add(answered as u64, Relaxed);
         }
@@ -183,7 +184,9 @@ impl<'a> Conversation<'a> {
         let unasked = if queue.lingering.is_waiting() { queue.unsent } else { 0 };
         if queue.waiting.len() != unasked || self.decoder.is_mid_reply() {
             let oldest = queue.waiting.front().map(|(_, owner)| owner.queued);
-            return self.deadline.check(cx, now, oldest);
+            if self.deadline.check(cx, now, oldest)? {
+                queue.share_doubts(&self.link.health);
+            }
         } else if self.deadline.rest() {
             queue.waiting.shrink_to(64);
         }

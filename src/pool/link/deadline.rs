@@ -18,6 +18,9 @@ const MOST_TIMEOUTS: u32 = 4;
 /// So many pauses between two replies start the wait afresh. A worker that is always late must
 /// still notice a dead server.
 const MOST_PAUSES: u32 = 4;
+/// After this much silence the fleet is told of the writes in flight, and of later ones each `LOOK`.
+pub const STALL: Duration = Duration::from_millis(300);
+pub const LOOK: Duration = Duration::from_millis(125);
 
 pub(super) struct Deadline {
     clock: Clock,
@@ -66,13 +69,14 @@ impl Deadline {
     }
 
     /// Call after reading, while the server owes a reply. `oldest` is when its request was queued.
+    /// Now and then returns true while the server has stalled.
     #[inline]
     pub fn check(
         &mut self,
         cx: &mut Context<'_>,
         now: Time,
         oldest: Option<Time>,
-    ) -> Result<(), Cause> {
+    ) -> Result<bool, Cause> {
         let (tick, mut began) = (self.timeout / TICKS, *self.began.get_or_insert(now));
         if self.timer.as_mut().poll(cx).is_ready() {
             if now > later(self.due, began) + tick && self.pauses < MOST_PAUSES {
@@ -87,14 +91,15 @@ impl Deadline {
             } else if now >= overdue {
                 return Err(Cause::Busy);
             }
-            self.due = earlier(now + tick, earlier(silent, overdue));
+            self.due = earlier(now + tick.min(LOOK), earlier(silent, overdue));
             self.timer.as_mut().reset(self.clock.instant(self.due));
             if self.timer.as_mut().poll(cx).is_ready() {
                 // Time has passed since the last read; look again before judging.
                 cx.waker().wake_by_ref();
             }
+            return Ok(now >= later(self.progressed, began) + STALL);
         }
-        Ok(())
+        Ok(false)
     }
 }
 

@@ -106,7 +106,7 @@ impl Drop for Link {
 /// Runs while there is a connection, or a request that needs one.
 async fn run(link: Rc<Shared>) {
     while !link.queue.borrow().deferred.is_empty() {
-        match link.remote.connect(&*link.health.host.network).await {
+        match link.connect().await {
             Ok(connection) => link.serve(connection).await,
             Err(error) => {
                 // Running out of descriptors is not the server's fault.
@@ -127,7 +127,7 @@ async fn run(link: Rc<Shared>) {
         }
     }
     let mut queue = link.queue.borrow_mut();
-    *queue = Queue { closed: queue.closed, ..Queue::default() };
+    queue.closed = std::mem::take(&mut *queue).closed;
 }
 
 impl Shared {
@@ -152,6 +152,18 @@ impl Shared {
             if let Err(owner) = self.admit(queue, order.as_ref(), owner) {
                 owner.post(Reply::failed(Cause::Unsupported, false));
             }
+        }
+    }
+
+    async fn connect(&self) -> std::io::Result<Connection> {
+        let mut connecting = std::pin::pin!(self.remote.connect(&*self.health.host.network));
+        let mut patience = deadline::STALL;
+        loop {
+            match tokio::time::timeout(patience, &mut connecting).await {
+                Ok(connected) => return connected,
+                Err(_) => self.queue.borrow_mut().share_doubts(&self.health),
+            }
+            patience = deadline::LOOK;
         }
     }
 
@@ -184,6 +196,8 @@ impl Shared {
         }
         queue.deferred.drain(..).for_each(|(_, owner)| owner.post(Reply::failed(cause, false)));
         queue.paused.drain(..).for_each(|client| client.wake());
+        queue.settle_doubts(usize::MAX);
+        self.health.clearance.revoke(self.health.host.clock.now());
         strays
     }
 }

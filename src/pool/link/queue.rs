@@ -7,7 +7,8 @@ use std::task::Waker;
 use crate::buffer::{Charge, Output};
 use crate::clock::Time;
 use crate::gate::Place;
-use crate::pool::Mailbox;
+use crate::pool::fleet::Doubt;
+use crate::pool::{Health, Mailbox};
 use crate::protocol::{Encoder, Expected, Reply, Request};
 
 pub(super) enum Order<R> {
@@ -28,6 +29,7 @@ pub(super) struct Owner {
     mailbox: Rc<Mailbox>,
     number: u32,
     pub writes: bool,
+    supersedes: bool,
     /// Where the request starts in the connection's byte stream.
     pub offset: u64,
     pub queued: Time,
@@ -36,7 +38,14 @@ pub(super) struct Owner {
 impl Owner {
     #[inline]
     pub fn new(mailbox: &Rc<Mailbox>, number: u32, queued: Time) -> Self {
-        Self { mailbox: mailbox.clone(), number, writes: false, offset: 0, queued }
+        Self {
+            mailbox: mailbox.clone(),
+            number,
+            writes: false,
+            supersedes: false,
+            offset: 0,
+            queued,
+        }
     }
 
     #[inline]
@@ -58,6 +67,9 @@ pub(super) struct Queue {
     pub deferred_bytes: usize,
     /// Where the latest audit's `version` starts in the byte stream.
     pub audit_offset: u64,
+    /// How many requests at the front have been posted for the fleet while the server was silent.
+    doubted: usize,
+    doubts: Vec<Doubt>,
     pub charge: Charge,
     pub task: Option<Waker>,
     /// Clients that send nothing more until the queue has shrunk.
@@ -81,6 +93,7 @@ impl Queue {
         let expected = match order {
             Order::Request(request) if self.encoder.dialect().takes(request) => {
                 owner.writes = !request.is_read();
+                owner.supersedes = owner.writes && request.supersedes();
                 self.encoder.encode(&mut self.out, request)
             }
             Order::Flush(delay) if !self.encoder.dialect().is_twemproxy => {
@@ -104,6 +117,29 @@ impl Queue {
         };
         self.deferred.push((order, owner));
         self.settle_charge();
+    }
+
+    /// Has the fleet told of the writes in flight, which the server may never get if the proxy dies.
+    #[cold]
+    pub fn share_doubts(&mut self, health: &Health) {
+        let waiting = self.waiting.iter().map(|(it, owner)| owner.supersedes.then(|| it.key()));
+        let deferred = self.deferred.iter().map(|(order, _)| match order {
+            Order::Request(request) => request.supersedes().then_some(&request.key),
+            Order::Flush(_) => None,
+        });
+        self.doubts
+            .extend(health.share_doubt(waiting.chain(deferred).skip(self.doubted).flatten()));
+        self.doubted = self.waiting.len() + self.deferred.len();
+    }
+
+    /// So many requests have ended.
+    #[inline]
+    pub fn settle_doubts(&mut self, ended: usize) {
+        if self.doubted > 0 {
+            self.doubted =
+                self.doubted.saturating_sub(ended).min(self.waiting.len() + self.deferred.len());
+            self.doubts.truncate(if self.doubted == 0 { 0 } else { usize::MAX });
+        }
     }
 
     #[cold]

@@ -75,13 +75,10 @@ impl Pipeline {
             return;
         }
         let State::Queued { route, mut replay } = self.slots.leave(index) else { return };
-        if let Some(replay) = replay.take_if(|_| self.is_overtaken(index)) {
-            // The delete that a missed write earns would remove the later value.
-            if replay.reply.is_failed() && !self.is_superseded(index) {
-                replay.leaf.failed(&replay.request);
-            }
-            return self.finish(index, replay.reply, turn);
-        }
+        let overtaken = replay.take_if(|_| self.is_overtaken(index));
+        // The delete that a missed write earns would remove a later value.
+        let is_missed =
+            overtaken.as_ref().is_some_and(|it| it.reply.is_failed() && !self.is_superseded(index));
         let (slot, tree) = (&self.slots[index], turn.tree.clone());
         let (request, form) = (slot.request.clone(), slot.form);
         let context = Context::new(tree.worker.clone(), turn.origin.clone(), slot.started);
@@ -90,7 +87,16 @@ impl Pipeline {
         journey.meter.set(slot.meter.clone());
         journey.is_repeat.set(slot.is_repeat);
         self.spawn(index, Some(journey), async move {
-            let reply = route.call(&request, &context).await;
+            let reply = match overtaken {
+                None => route.call(&request, &context).await,
+                Some(replay) => {
+                    if is_missed {
+                        replay.leaf.failed(&replay.request, &context);
+                    }
+                    replay.reply
+                }
+            };
+            context.posted().await;
             let (meter, micros) =
                 (context.journey.meter.take(), context.now().micros_since(context.journey.started));
             meter.as_deref().unwrap_or(&tree.meter).record(outcome(&request, form, &reply), micros);

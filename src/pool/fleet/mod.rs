@@ -1,0 +1,228 @@
+//! What the proxies of a fleet tell each other, through the cache servers alone.
+//!
+//! A few servers of each pool are *witnesses*. Each has a *board*, which lists *notices*: one says
+//! that a server has missed writes, whose keys are in numbered *segments*. A proxy posts a missed
+//! write before it replies, reads the boards while it has traffic, and delivers what it finds
+//! before it uses that server again. `docs/consistency.md` has the promise that this keeps.
+//!
+//! Workers see only [`Fleet`] and each server's [`Clearance`]. The [`Agent`], on the control
+//! thread, does all the talking.
+
+mod agent;
+mod clearance;
+mod deliver;
+mod format;
+mod panel;
+mod post;
+mod reader;
+mod report;
+mod witness;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+pub use agent::Agent;
+pub(super) use clearance::{Clearance, LASTS};
+pub use panel::Panel;
+use parking_lot::Mutex;
+pub use report::{Lapse, Report};
+use tokio::sync::{Notify, oneshot};
+
+use self::clearance::Verdict;
+use self::format::Segment;
+use super::patience::within;
+use super::{Health, Location, ServerId};
+use crate::clock::Time;
+use crate::protocol::Key;
+
+/// Of segments that wait to be posted, in the inbox and again among those that failed.
+const MOST_SEGMENTS: usize = 256;
+
+type Batch = BTreeMap<ServerId, Vec<Segment>>;
+
+/// What workers leave for the agent.
+#[derive(Default)]
+struct Inbox {
+    /// The servers whose clearance is wanted.
+    wanted: BTreeSet<ServerId>,
+    batch: Batch,
+    segments: usize,
+    /// The number of the last batch that the agent took.
+    taken: u64,
+    doubts: Vec<(ServerId, Vec<Segment>, oneshot::Receiver<()>)>,
+}
+
+#[derive(Default)]
+pub struct Fleet {
+    inbox: Mutex<Inbox>,
+    /// Wake the agent: for missed writes, for readings and doubts, and to post again.
+    to_post: Notify,
+    to_read: Notify,
+    has_failed: Notify,
+    /// The number of the last batch that is on the witnesses, or could not be put there.
+    posted: AtomicU64,
+    has_posted: Notify,
+    pub report: Mutex<Report>,
+}
+
+/// Stands for the batch that a missed write is in. The default stands for none.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Receipt(u64);
+
+/// Writes that a silent server has yet to answer stay posted until this is dropped.
+pub struct Doubt(#[allow(dead_code)] oneshot::Sender<()>);
+
+fn last_with_room(segments: &mut Vec<Segment>) -> &mut Segment {
+    if segments.last().is_none_or(Segment::is_full) {
+        segments.push(Segment::default());
+    }
+    segments.last_mut().expect("one has just been added")
+}
+
+impl Fleet {
+    /// Waits until the batch is on the witnesses, or none can be reached.
+    pub async fn posted(&self, receipt: Receipt) {
+        loop {
+            let has_posted = self.has_posted.notified();
+            if self.posted.load(SeqCst) >= receipt.0 {
+                return;
+            }
+            has_posted.await;
+        }
+    }
+
+    /// Stands for every missed write so far.
+    fn latest(&self) -> Receipt {
+        let inbox = self.inbox.lock();
+        Receipt(inbox.taken + u64::from(inbox.segments > 0))
+    }
+
+    fn want(&self, server: ServerId) {
+        if self.inbox.lock().wanted.insert(server) {
+            self.to_read.notify_one();
+        }
+    }
+}
+
+impl Health {
+    /// Whether clients must keep off this key, because proxies may be using it on this server.
+    #[inline]
+    pub fn reserves(&self, key: &Key) -> bool {
+        key.starts_with(format::PREFIX) && self.clearance.state().is_covered
+    }
+
+    /// Whether the fleet lets a request that begins now use the server.
+    #[inline]
+    pub fn is_cleared(&self, now: Time) -> bool {
+        self.clearance.is_fresh(now) || self.is_cleared_after_all(now)
+    }
+
+    #[cold]
+    fn is_cleared_after_all(&self, now: Time) -> bool {
+        let verdict = self.clearance.judge(now);
+        if verdict != Verdict::Go && self.is_up() {
+            self.host.fleet.want(self.id);
+        }
+        verdict != Verdict::Wait
+    }
+
+    /// Waits for the clearance of a request that began at `began`. If no reading ends in time the
+    /// request may go, unless the server is known to be behind.
+    pub(super) async fn await_clearance(&self, began: Time, patience: Duration) -> bool {
+        let wait = async {
+            loop {
+                let (changed, state) = (self.clearance.changed.notified(), self.clearance.state());
+                if !state.is_covered || began < state.until {
+                    return true;
+                }
+                self.host.fleet.want(self.id);
+                let is_hopeless = |since: Time| since + patience < began && state.read >= began;
+                if !self.is_up() || state.behind_since.is_some_and(is_hopeless) {
+                    return false;
+                }
+                changed.await;
+            }
+        };
+        within(patience, wait).await.unwrap_or_else(|| {
+            let is_behind = self.clearance.state().behind_since.is_some();
+            if !is_behind {
+                self.lapse(Lapse::Unread);
+            }
+            !is_behind
+        })
+    }
+
+    /// Waits, for `patience` at most, until all that is known to be posted for the server has been
+    /// delivered. Otherwise a delivery could still remove what is written once the server is back.
+    pub(super) async fn catch_up(&self, patience: Duration) {
+        if !self.clearance.state().is_covered {
+            return;
+        }
+        let fleet = &self.host.fleet;
+        let wait = async {
+            fleet.posted(fleet.latest()).await;
+            let began = self.host.clock.now();
+            if !self.is_up() {
+                self.clearance.revoke(began);
+            }
+            loop {
+                let (changed, state) = (self.clearance.changed.notified(), self.clearance.state());
+                if !state.is_covered || began + LASTS <= state.until || self.is_suspect() {
+                    return;
+                }
+                fleet.want(self.id);
+                changed.await;
+            }
+        };
+        within(patience, wait).await;
+    }
+
+    /// Records a missed write here, and has it posted for the fleet.
+    #[must_use]
+    pub fn share_missed(&self, key: &[u8], stand_ins: &[Location]) -> Receipt {
+        let receipt = self.share(|segment| segment.add_write(key, stand_ins));
+        self.missed(key, stand_ins);
+        receipt
+    }
+
+    /// The same for a `flush_all` that takes effect at `at`. Other proxies flush at once.
+    #[must_use]
+    pub(super) fn share_flush(&self, at: Time) -> Receipt {
+        let receipt = self.share(Segment::add_flush);
+        self.owe_flush(at);
+        receipt
+    }
+
+    fn share(&self, add: impl FnOnce(&mut Segment)) -> Receipt {
+        if !self.clearance.state().is_covered {
+            return Receipt::default();
+        }
+        let fleet = &self.host.fleet;
+        let inbox = &mut *fleet.inbox.lock();
+        if inbox.segments >= MOST_SEGMENTS + inbox.batch.len() {
+            self.lapse(Lapse::Unposted);
+            return Receipt::default();
+        }
+        let segments = inbox.batch.entry(self.id).or_default();
+        let before = segments.len();
+        add(last_with_room(segments));
+        if inbox.segments == 0 {
+            fleet.to_post.notify_one();
+        }
+        inbox.segments += segments.len() - before;
+        Receipt(inbox.taken + 1)
+    }
+
+    /// Posts writes that are still in flight, in case this proxy dies before they end.
+    pub(super) fn share_doubt<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Option<Doubt> {
+        let mut segments = Vec::new();
+        keys.for_each(|key| last_with_room(&mut segments).add_write(key, &[]));
+        (!segments.is_empty() && self.clearance.state().is_covered).then(|| {
+            let (doubt, ended) = oneshot::channel();
+            self.host.fleet.inbox.lock().doubts.push((self.id, segments, ended));
+            self.host.fleet.to_read.notify_one();
+            Doubt(doubt)
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! Keeps a copy from undoing a delete that went through another proxy, which `overlap` cannot see.
+//!
+//! The copy reads its source and then adds to its target. A delete that ran in between leaves the
+//! item on the target alone. So the proxy that copied looks at the source again a little later, and
+//! takes the copy back if the item has gone. A delete too slow for that to catch repeats itself.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{Context, Node};
+use crate::clock::Time;
+use crate::protocol::{Command, Reply, Request};
+
+/// A delete that takes less than this has ended by the time that its rival is checked.
+const QUICK: Duration = Duration::from_millis(150);
+/// Checks are made on this beat, so that one reading of the fleet's boards serves many.
+const BEAT_MICROS: u64 = 100_000;
+/// A value that took longer to read is not copied, as its check would come too late.
+const FRESH: Duration = Duration::from_millis(500);
+/// Per worker. Past it, reads are answered from the source and nothing is copied.
+const MOST_WAITING: usize = 20_000;
+
+/// Whether a value that was asked for at this time may still be copied.
+pub(super) fn may_copy(source: &Node, asked: Time, context: &Context) -> bool {
+    !source.traits.is_shared
+        || (context.now() < asked + FRESH && context.journey.worker.rechecks.get() < MOST_WAITING)
+}
+
+/// Call once `add` has been sent to the target.
+pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, context: &Context) {
+    if !source.traits.is_shared {
+        return;
+    }
+    let (target, source, context) = (target.clone(), source.clone(), context.detached().aside());
+    let (key, copied) = (add.key.clone(), xxh3_64(&add.value));
+    let due = Time((context.now() + QUICK).0.next_multiple_of(BEAT_MICROS));
+    context.journey.worker.rechecks.update(|count| count + 1);
+    tokio::task::spawn_local(async move {
+        let is_copied = |it: &Reply| it.is_ok() && xxh3_64(it.data()) == copied;
+        let read = async |route: &Node, command| {
+            route.call(&Request::new(command, key.clone()), &context).await
+        };
+        // The token tells the copy from a later write of the same value.
+        let token = Some(read(&target, Command::Gets).await).filter(is_copied).map(|it| it.cas);
+        tokio::time::sleep_until(context.host().clock.instant(due)).await;
+        context.journey.since.set(Some(due));
+        let original = read(&source, Command::Get).await;
+        context.journey.since.set(None);
+        if !original.is_failed() && !is_copied(&original) {
+            let found = read(&target, Command::Gets).await;
+            if found.is_failed() || (is_copied(&found) && token.is_none_or(|it| it == found.cas)) {
+                context.invalidate(&target, &key).await;
+            }
+        }
+        context.journey.worker.rechecks.update(|count| count - 1);
+    });
+}
+
+/// Call after any write, begun at `began`, to routes that copies are made to.
+pub(super) async fn after_delete(
+    targets: &[&Rc<Node>],
+    request: &Request,
+    began: Time,
+    context: &Context,
+) {
+    if request.command != Command::Delete
+        || !request.is_repeatable()
+        || !targets.iter().any(|it| it.traits.is_shared)
+    {
+        return;
+    }
+    context.posted().await;
+    if context.now() >= began + QUICK {
+        let context = &context.tracing();
+        join_all(targets.iter().map(|target| context.invalidate(target, &request.key))).await;
+    }
+}
