@@ -96,6 +96,38 @@ tests:
             exp_annotations:
               summary: m:11211 missed more writes than its log holds, and may serve old values.
 
+  - name: ShuntlyFleetLapse
+    interval: 1m
+    input_series:
+      - series: 'shuntly_fleet_lapses_total{job="shuntly", instance="a:9150", reason="lost"}'
+        values: 5x15 6x5
+      - series: 'shuntly_fleet_lapses_total{job="shuntly", instance="a:9150", reason="unread"}'
+        values: 0x21
+    alert_rule_test:
+      - { alertname: ShuntlyFleetLapse, eval_time: 15m, exp_alerts: [] }
+      - alertname: ShuntlyFleetLapse
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly, reason: lost }
+            exp_annotations:
+              summary: Proxies could not share missed writes (lost), and may serve stale values.
+
+  - name: ShuntlyNoticeOld
+    interval: 1m
+    input_series:
+      - series: 'shuntly_fleet_oldest_notice_seconds{job="shuntly", instance="a:9150"}'
+        values: 0+60x20
+      - series: 'shuntly_fleet_oldest_notice_seconds{job="shuntly", instance="b:9150"}'
+        values: 0x20
+    alert_rule_test:
+      - { alertname: ShuntlyNoticeOld, eval_time: 15m, exp_alerts: [] }
+      - alertname: ShuntlyNoticeOld
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly }
+            exp_annotations:
+              summary: A server has had an open notice for 16m 0s; the status page names it.
+
   - name: ShuntlyConfigRefused
     interval: 1m
     input_series:

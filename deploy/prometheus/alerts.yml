@@ -46,6 +46,18 @@ groups:
         annotations:
           summary: "{{ $labels.server }} missed more writes than its log holds, and may serve old values."
 
+      - alert: ShuntlyFleetLapse
+        expr: sum by (job, reason) (increase(shuntly_fleet_lapses_total[10m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Proxies could not share missed writes ({{ $labels.reason }}), and may serve stale values."
+
+      - alert: ShuntlyNoticeOld
+        expr: max by (job) (shuntly_fleet_oldest_notice_seconds) > 900
+        labels: { severity: warning }
+        annotations:
+          summary: "A server has had an open notice for {{ $value | humanizeDuration }}; the status page names it."
+
       - alert: ShuntlyConfigRefused
         expr: shuntly_config_ok == 0
         for: 5m

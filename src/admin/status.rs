@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::history::Point;
 use crate::buffer;
+use crate::clock::Time;
 use crate::generation::Proxy;
 use crate::logging::printable;
 use crate::meter::{Counter, Meter, Outcome, Reading, Traffic};
@@ -43,6 +44,7 @@ pub fn of(proxy: &Proxy, history: &[Point]) -> Value {
         "buffer_limit_bytes": buffer::limit(),
         "routes": generation.outline.as_ref().map(|root| route(root, &nodes)),
         "pools": Vec::from_iter(pools),
+        "fleet": fleet(&proxy.host),
         "hot_keys": generation.config.hot_keys.then(|| hot_keys(&proxy.host)),
         "history": history,
     })
@@ -92,6 +94,30 @@ fn server(member: &Member) -> Value {
         "errors": health.counts.errors.load(Relaxed),
         "owed_keys": health.owed(),
     })
+}
+
+fn fleet(host: &Host) -> Value {
+    let (mut notices, spells) = {
+        let report = host.fleet.report.lock();
+        (Vec::from_iter(report.notices.clone()), report.recent.clone())
+    };
+    let now = host.clock.now();
+    let ago = |then: Time| now.micros_since(then) as f64 / 1e6;
+    notices.sort_by_key(|(_, seen)| seen.0);
+    let notices = notices.into_iter().filter_map(|(server, seen)| {
+        Some(json!({ "server": host.directory.find(server)?.address, "age_seconds": ago(seen) }))
+    });
+    let lapses = spells.iter().rev().map(|spell| {
+        json!({
+            "server": spell.server,
+            "reason": spell.lapse.name(),
+            "meaning": spell.lapse.meaning(),
+            "count": spell.count,
+            "first_seconds_ago": ago(spell.first),
+            "last_seconds_ago": ago(spell.last),
+        })
+    });
+    json!({ "notices": Vec::from_iter(notices), "lapses": Vec::from_iter(lapses) })
 }
 
 fn hot_keys(host: &Host) -> Vec<Value> {

@@ -11,7 +11,8 @@ use self::exposition::Exposition;
 use crate::buffer;
 use crate::generation::{Generation, Proxy};
 use crate::meter::{Counter, Event, Meter, Meters, Outcome, Reading, Traffic};
-use crate::pool::{Health, Pool};
+use crate::pool::fleet::Lapse;
+use crate::pool::{Health, Host, Pool};
 use crate::protocol::Command;
 
 pub fn render(proxy: &Proxy) -> String {
@@ -21,6 +22,7 @@ pub fn render(proxy: &Proxy) -> String {
     routes(&mut out, meters);
     pools(&mut out, meters, &generation);
     servers(&out, &generation);
+    fleet(&out, &proxy.host);
     generation.stores().for_each(|(pool, it)| store::report(&out, pool, it));
     events(&out, meters);
     config(&out, proxy, &generation);
@@ -191,6 +193,31 @@ fn server_counters(out: &Exposition, health: &Health) {
         ),
     ] {
         out.counter(name, &[server], count.load(Relaxed), help);
+    }
+}
+
+fn fleet(out: &Exposition, host: &Host) {
+    let (report, now) = (host.fleet.report.lock().clone(), host.clock.now());
+    out.gauge(
+        "shuntly_fleet_open_notices",
+        &[],
+        report.notices.len() as u64,
+        "Servers that have an open notice on a witness.",
+    );
+    let ages = report.notices.values().map(|seen| now.micros_since(*seen) / 1_000_000);
+    out.gauge(
+        "shuntly_fleet_oldest_notice_seconds",
+        &[],
+        ages.max().unwrap_or(0),
+        "Time since this proxy first saw the oldest of them.",
+    );
+    for (lapse, count) in Lapse::ALL.into_iter().zip(report.lapses) {
+        out.counter(
+            "shuntly_fleet_lapses_total",
+            &[("reason", lapse.name())],
+            count,
+            "Moments after which some proxy may serve a stale value.",
+        );
     }
 }
 

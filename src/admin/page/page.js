@@ -69,6 +69,7 @@ function draw(status, rates) {
   for (const [id, plot] of Object.entries(PLOTS)) show(id, ...card(plot, status.history));
   show("routes", routes(status, rates));
   show("pools", ...status.pools.map((it) => pool(it, rates)));
+  show("fleet", ...fleet(status.fleet));
   show("hot-keys", ...hotKeys(status.hot_keys));
   show("listener", ...status.listeners.map(({ name }) => new Option(name, name)));
   find("listener", HTMLSelectElement).hidden = status.listeners.length < 2;
@@ -187,6 +188,23 @@ function server({ address, name, zone, up, requests, errors, owed_keys }, rates)
     make(rates.of(`errors ${address}`, errors) ? "td.bad" : "td", count(errors)),
     make(owed_keys ? "td.bad" : "td", count(owed_keys)),
   );
+}
+
+/**
+ * @param {Status["fleet"]} fleet
+ * @returns {Element[]}
+ */
+function fleet({ notices: open, lapses }) {
+  /** @type {(tone: string, label: string, address: string, text: string) => Element} */
+  const line = (tone, label, address, text) =>
+    make("p", make(`span.pill.${tone}`, label), " ", make("code", address), ` ${text}`);
+  const lines = [
+    ...open.map((it) => line("warn", "notice", it.server, `has had undelivered writes for ${span(it.age_seconds)}.`)),
+    ...lapses.map(({ server: address, meaning, count: times, last_seconds_ago: ago }) =>
+      line("bad", "lapse", address, `${span(ago)} ago${times > 1 ? `, ${count(times)} times` : ""}: ${meaning}.`),
+    ),
+  ];
+  return lines.length > 0 ? lines : [make("p.quiet", "No open notice, and no lapse.")];
 }
 
 /**

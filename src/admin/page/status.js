@@ -14,6 +14,7 @@
  * @property {number} buffer_limit_bytes
  * @property {Route} routes
  * @property {Pool[]} pools
+ * @property {{ notices: { server: string, age_seconds: number }[], lapses: Lapse[] }} fleet
  * @property {{ key: string, requests_per_second: number }[] | null} hot_keys
  * @property {Point[]} history
  */
@@ -39,6 +40,14 @@
  * @property {number} requests
  * @property {number} errors
  * @property {number} owed_keys
+ */
+
+/**
+ * @typedef {object} Lapse
+ * @property {string} server
+ * @property {string} meaning
+ * @property {number} count
+ * @property {number} last_seconds_ago
  */
 
 /**
