@@ -232,7 +232,11 @@ impl Chunk {
                 self.child.call(&Request::new(Command::Delete, request.key.clone()), context).await;
             }
             self.discard(Some(manifest).filter(|_| value.len() <= self.max), context).await;
-            return Reply { sent: false, ..failure };
+            return match (failure.status, request.command) {
+                // From `route.miss`. No client expects that of a `cas`.
+                (Status::NotStored, Command::Cas) => Reply::miss(),
+                _ => Reply { sent: false, ..failure },
+            };
         }
         let replaced = Manifest::of(&self.head(&request.key, context).await);
         let reply = self

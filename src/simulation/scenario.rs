@@ -195,7 +195,9 @@ impl Scenario {
         }
         let (script, families, is_apart) = script(rng, leaves);
 
-        let (preamble, mut common) = (preamble(rng, &script), String::new());
+        let preamble = preamble(rng, &script);
+        // The checker knows only the promise that each proxy keeps by itself.
+        let mut common = String::from("share_missed_writes = false\n");
         common += if members_change { "warm_for = \"1h\"\n" } else { "" };
         if has_faults {
             _ = writeln!(common, "probe_interval = \"{}ms\"", rng.usize(5..30));

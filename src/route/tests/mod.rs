@@ -32,6 +32,7 @@ mod lease;
 mod limit;
 mod namespace;
 mod near;
+mod nested;
 mod overlap;
 mod pool;
 mod prefix;
