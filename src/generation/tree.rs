@@ -4,8 +4,6 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
-
 use super::Generation;
 use crate::config::Listener;
 use crate::lua::{self, Routes, Script};
@@ -91,8 +89,9 @@ impl Tree {
         let servers = self.servers.iter().filter(|server| {
             pool.is_none_or(|pool| pool.all_members().any(|it| it.health.id == server.health.id))
         });
-        let replies = proxy.overlaps.flushing(join_all(servers.map(|it| it.flush(delay)))).await;
+        let servers = Vec::from_iter(servers);
+        let reply = proxy.overlaps.flushing(Server::flush_all(&servers, delay)).await;
         proxy.changes.note_flush();
-        replies.into_iter().find(|reply| !reply.is_ok()).unwrap_or_default()
+        reply
     }
 }

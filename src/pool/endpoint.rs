@@ -18,6 +18,14 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
+    /// How long a request may wait for it.
+    pub fn patience(&self) -> Duration {
+        match self {
+            Self::Remote(remote) => remote.timeout,
+            Self::Embedded(_) => Duration::from_secs(1),
+        }
+    }
+
     pub fn embedded(store: Arc<Store>) -> Arc<Self> {
         Arc::new(Self::Embedded(Arc::new(Embedded {
             store,

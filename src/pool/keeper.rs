@@ -54,7 +54,7 @@ pub async fn tend(health: &Arc<Health>) {
 }
 
 fn reach(health: &Arc<Health>) -> Server {
-    Server::new(health.endpoint(), health.clone(), None)
+    Server::new(health.endpoint(), health.clone(), None, Default::default())
 }
 
 /// Does each task and reports how it went, until no further one is given.

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::future::join;
+use futures_util::future::{join, join_all};
 
 use super::embedded::{Lent, Local};
 use super::fleet::LASTS;
 use super::health::Standing;
 use super::linger::Linger;
-use super::link::Link;
+use super::link::{Link, Purpose};
 use super::patience::within;
 use super::{Endpoint, Health, Mailbox, Remote};
 use crate::clock::{Clock, Time};
@@ -43,8 +43,10 @@ impl Server {
         endpoint: Arc<Endpoint>,
         health: Arc<Health>,
         linger: Option<&Rc<Linger>>,
+        purpose: Purpose,
     ) -> Self {
-        let link = |remote: &Remote| Link::new(remote.clone(), health.clone(), linger.cloned());
+        let link =
+            |remote: &Remote| Link::new(remote.clone(), health.clone(), linger.cloned(), purpose);
         let way = match &*endpoint {
             Endpoint::Embedded(it) => Way::Local(Local::new(it.clone(), health.host.clock)),
             Endpoint::Remote(remote) => Way::Remote {
@@ -168,7 +170,7 @@ impl Server {
     async fn call_uncleared(&self, request: &Request, now: Time, since: Option<Time>) -> Reply {
         let before = self.health.clearance.state();
         let began = since.map_or(now, |since| since + LASTS);
-        let is_cleared = self.health.await_clearance(began, self.patience());
+        let is_cleared = self.health.await_clearance(began, self.endpoint.patience());
         if !request.is_repeatable() || before.has_notice || since.is_some() {
             return match is_cleared.await {
                 true => self.call_cleared(request).await,
@@ -216,14 +218,7 @@ impl Server {
             mailbox.listen(cx.waker());
             if self.pauses(key, &mailbox) { Poll::Pending } else { Poll::Ready(()) }
         });
-        within(self.patience(), room).await;
-    }
-
-    fn patience(&self) -> Duration {
-        match &*self.endpoint {
-            Endpoint::Remote(remote) => remote.timeout,
-            Endpoint::Embedded(_) => Duration::from_secs(1),
-        }
+        within(self.endpoint.patience(), room).await;
     }
 
     /// Waits for the keeper to delete an owed key, which it alone does, so that it happens once.
@@ -241,19 +236,32 @@ impl Server {
                 settled.await;
             }
         };
-        within(self.patience(), wait).await.unwrap_or(false)
+        within(self.endpoint.patience(), wait).await.unwrap_or(false)
     }
 
-    /// `flush_all`. A server that misses it gets it before it serves again, unless it refused.
-    pub async fn flush(&self, delay: i32) -> Reply {
+    /// `flush_all` on each. Returns the first reply that is no success, if there is one.
+    pub async fn flush_all(servers: &[&Rc<Self>], delay: i32) -> Reply {
+        let replies = join_all(servers.iter().map(|server| server.flush(delay))).await;
+        // Only now, or the flush would remove its own notice from the witnesses.
+        let missed = servers.iter().zip(&replies).filter(|(_, reply)| is_unanswered(reply));
+        join_all(missed.map(|(server, _)| server.health.share_flush(server.due(delay)))).await;
+        replies.into_iter().find(|reply| !reply.is_ok()).unwrap_or_default()
+    }
+
+    fn due(&self, delay: i32) -> Time {
         let seconds = exptime::remaining(delay, || self.clock().unix_seconds()).unwrap_or(0);
-        let at = self.clock().now() + Duration::from_secs(seconds.into());
+        self.clock().now() + Duration::from_secs(seconds.into())
+    }
+
+    /// A server that misses the flush gets it before it serves again, unless it refused.
+    async fn flush(&self, delay: i32) -> Reply {
+        let at = self.due(delay);
         let reply = match self.health.is_up() {
             true => self.exchange_flush(delay).await,
             false => Reply::failed(Cause::Down, false),
         };
         if is_unanswered(&reply) {
-            self.health.host.fleet.posted(self.health.share_flush(at)).await;
+            self.health.owe_flush(at);
         }
         reply
     }

@@ -5,15 +5,21 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use super::linger::Linger;
+use super::link::Purpose;
 use super::{Endpoint, Health, Member, Server};
 
 #[derive(Default)]
 pub struct Servers {
     known: HashMap<*const Endpoint, Weak<Server>>,
     linger: Rc<Linger>,
+    purpose: Purpose,
 }
 
 impl Servers {
+    pub(super) fn for_the_fleet() -> Self {
+        Self { purpose: Purpose::Fleet, ..Self::default() }
+    }
+
     pub fn get(&mut self, member: &Member) -> Rc<Server> {
         self.reach(&member.endpoint, &member.health)
     }
@@ -21,7 +27,12 @@ impl Servers {
     pub(super) fn reach(&mut self, endpoint: &Arc<Endpoint>, health: &Arc<Health>) -> Rc<Server> {
         let known = self.known.entry(Arc::as_ptr(endpoint)).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let server = Rc::new(Server::new(endpoint.clone(), health.clone(), Some(&self.linger)));
+            let server = Rc::new(Server::new(
+                endpoint.clone(),
+                health.clone(),
+                Some(&self.linger),
+                self.purpose,
+            ));
             *known = Rc::downgrade(&server);
             server
         })

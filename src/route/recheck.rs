@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::overlap::Commit;
 use super::{Context, Node};
 use crate::clock::Time;
 use crate::protocol::{Command, Reply, Request};
@@ -29,12 +30,13 @@ pub(super) fn may_copy(source: &Node, asked: Time, context: &Context) -> bool {
         || (context.now() < asked + FRESH && context.journey.worker.rechecks.get() < MOST_WAITING)
 }
 
-/// Call once `add` has been sent to the target.
-pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, context: &Context) {
+/// Call once `add` has been sent to the target, under `commit`.
+pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, commit: Commit) {
     if !source.traits.is_shared {
         return;
     }
-    let (target, source, context) = (target.clone(), source.clone(), context.detached().aside());
+    let (target, source, context) =
+        (target.clone(), source.clone(), commit.context.detached().aside());
     let (key, copied) = (add.key.clone(), xxh3_64(&add.value));
     let due = Time((context.now() + QUICK).0.next_multiple_of(BEAT_MICROS));
     context.journey.worker.rechecks.update(|count| count + 1);
@@ -43,8 +45,9 @@ pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, co
         let read = async |route: &Node, command| {
             route.call(&Request::new(command, key.clone()), &context).await
         };
-        // The token tells the copy from a later write of the same value.
+        // The token tells the copy from a later write of the same value, which waits for the commit.
         let token = Some(read(&target, Command::Gets).await).filter(is_copied).map(|it| it.cas);
+        drop(commit);
         tokio::time::sleep_until(context.host().clock.instant(due)).await;
         context.journey.since.set(Some(due));
         let original = read(&source, Command::Get).await;

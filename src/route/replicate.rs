@@ -147,8 +147,13 @@ async fn overwrite(
     // A token is good only at the authority; otherwise any copy that had the item speaks for all.
     let wants_token = request.wants_token && request.command != Command::Delete;
     let rank = |it: &Reply| (it.is_failed(), !took(it), !wants_token && !it.is_ok());
+    // Of copies that share a server, any may be the one that gets the right to recompute.
+    let won = replies.iter().any(|reply| reply.won);
     let reply = replies.into_iter().min_by_key(rank).unwrap_or_default();
-    (Reply { sent, ..reply }, (written > 0).then_some(written))
+    (
+        Reply { sent, won, already_won: reply.already_won && !won, ..reply },
+        (written > 0).then_some(written),
+    )
 }
 
 /// Lets the authority decide, then brings the others in line.

@@ -89,7 +89,7 @@ pub(super) async fn fill(
             context.count(Event::Fill);
         }
         if added.is_ok() || (added.is_failed() && added.sent) {
-            recheck::after_copy(target, source, &add, context);
+            recheck::after_copy(target, source, &add, commit);
         }
     }
     if request.wants_token { hit_or_miss(target, request, context).await } else { found }.into()

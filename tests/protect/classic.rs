@@ -35,6 +35,8 @@ fn every_classic_command_works_on_every_route() {
         "route.namespace { pools.old }",
         "route.lease { pools.old, refresh = '5s' }",
         "route.chunk { pools.old }",
+        "route.chunk { route.failover { pools.old, pools.new } }",
+        "route.chunk { route.replicate { pools.old, pools.new } }",
         "route.warm { pools.old, from = pools.older }",
         "route.replicate { pools.old, pools.older, min_writes = 2, repair = true }",
     ] {
@@ -82,6 +84,9 @@ fn chunks_are_touched_and_a_lost_one_frees_the_key() {
     let (mut talker, value) = (WIRES[0].to(&proxy), noise(1, 3000));
     talker.set("k", &value);
     assert!(talker.touch("k", 100) && talker.get("k").unwrap() == value);
+    talker.set("ended", b"v");
+    assert_eq!(proxy.client().ask("touch ended -1"), "TOUCHED");
+    assert_eq!(talker.get("ended"), None);
     let keys = crate::rig::keys(&servers.old);
     assert_eq!(keys.len(), 4);
     keys.iter()

@@ -7,6 +7,14 @@ use crate::support::relay::Fault;
 use crate::support::{Client, Memcached, Proxy, addresses, free_port, wait_until};
 
 #[test]
+fn repair_comes_before_a_touch_that_wants_a_token() {
+    let mut rig = Rig::new(2, "return route.replicate { pools.a, pools.b, repair = true }");
+    rig.direct(B).set("k", "v");
+    rig.client.send("gats 100 k\r\n");
+    assert_eq!(rig.client.values().unwrap()[0].1, b"v");
+}
+
+#[test]
 fn a_copy_that_refuses_a_write_does_not_count_towards_min_writes() {
     let (big, small) = (Memcached::start(), Memcached::on(free_port(), &["-I", "512k"]));
     let toml = format!(

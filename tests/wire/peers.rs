@@ -1,6 +1,9 @@
 //! In front of servers other than a plain, current memcached.
 
-use crate::recording::{Recording, assert_blameless, strict};
+use std::io::{BufRead, BufReader, Write};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use crate::recording::{Recording, assert_blameless, listen, strict};
 use crate::setup::{EMBEDDED, check};
 use crate::support::twemproxy::Twemproxy;
 use crate::support::{Client, Memcached, Proxy, free_port, wait_until};
@@ -208,9 +211,35 @@ fn a_server_lost_behind_twemproxy_costs_only_its_keys() {
         client.send(format!("get {others}\r\n"));
         assert!(client.values().unwrap().contains(&(kept, b"v".into())));
         assert_eq!(proxy.metric("shuntly_server_owed_keys"), 1.0);
+        // With the test's long timeout, this ends only if a refused delete ends the wait for it.
+        (0..3).for_each(|_| assert!(client.set(&gone, "w").starts_with("SERVER_ERROR ")));
         servers[lost].restart();
         wait_until_settled(&proxy);
     }
+}
+
+#[test]
+fn hang_ups_during_the_handshake_do_not_cost_a_server_its_meta_for_good() {
+    let greetings = AtomicUsize::new(0);
+    let address = listen(move |mut stream| {
+        for line in BufReader::new(stream.try_clone()?).lines() {
+            let answer = match line?.split(' ').next() {
+                Some("version") if greetings.fetch_add(1, SeqCst) < 2 => return Ok(()),
+                Some("version") => "VERSION 1.6.18\r\n",
+                Some("mn") => "MN\r\n",
+                Some("mg") => "EN\r\n",
+                Some("delete") => "NOT_FOUND\r\n",
+                _ => "END\r\n",
+            };
+            stream.write_all(answer.as_bytes())?;
+        }
+        Ok(())
+    });
+    let proxy = strict(&address, "");
+    let mut client = proxy.client();
+    check(&mut client, &[("mg k v|", LACKS)]);
+    wait_until("meta works", || client.ask("mg k v") == "EN");
+    assert_blameless(&proxy);
 }
 
 #[test]

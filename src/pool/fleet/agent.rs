@@ -33,7 +33,7 @@ impl Agent {
     /// Starts its tasks on this thread.
     pub fn start(host: Arc<Host>) -> Rc<Self> {
         let (readers, unposted) = Default::default();
-        let servers = Rc::default();
+        let servers = Rc::new(RefCell::new(Servers::for_the_fleet()));
         let agent = Rc::new(Self { host, servers, readers, unposted });
         spawn_local(agent.clone().post_batches());
         spawn_local(agent.clone().post_again());
@@ -88,9 +88,12 @@ impl Agent {
             fleet.to_read.notified().await;
             let (wanted, doubts) = {
                 let mut inbox = fleet.inbox.lock();
-                (std::mem::take(&mut inbox.wanted), std::mem::take(&mut inbox.doubts))
+                // The list keeps its room, so that a worker allocates nothing to ask.
+                (Vec::from_iter(inbox.wanted.drain(..)), std::mem::take(&mut inbox.doubts))
             };
             for server in wanted {
+                let health = self.host.directory.find(server);
+                health.inspect(|it| it.clearance.is_wanted.store(false, SeqCst));
                 self.reader(server).inspect(|reader| reader.want(server));
             }
             for (server, segments, ended) in doubts {

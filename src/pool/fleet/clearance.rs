@@ -5,7 +5,7 @@
 //! so the plain path pays one comparison. After a pause or a broken connection, none counts.
 
 use std::sync::atomic::{
-    AtomicU64,
+    AtomicBool, AtomicU64,
     Ordering::{Acquire, Release},
 };
 use std::time::Duration;
@@ -29,6 +29,8 @@ pub struct State {
     pub until: Time,
     /// When the latest reading began, whatever it found.
     pub read: Time,
+    /// With no request by then, there has been a pause.
+    pause: Time,
     /// Readings that began before this do not count.
     pub revoked: Time,
     /// Rises whenever a reading finds the board changed, or a notice for this server on it.
@@ -43,6 +45,9 @@ pub struct Clearance {
     plain_until: AtomicU64,
     state: Mutex<State>,
     pub(super) changed: Notify,
+    /// It is on the agent's list of those that want a reading.
+    pub(super) is_wanted: AtomicBool,
+    pub(super) has_flush_pending: AtomicBool,
 }
 
 impl Default for Clearance {
@@ -50,6 +55,8 @@ impl Default for Clearance {
         Self {
             plain_until: AtomicU64::new(u64::MAX),
             state: Mutex::default(),
+            is_wanted: AtomicBool::new(false),
+            has_flush_pending: AtomicBool::new(false),
             changed: Notify::new(),
         }
     }
@@ -81,7 +88,7 @@ impl Clearance {
             return Verdict::Go;
         }
         // With a reading on its way, `plain_until` has been put off, so only a pause gets here late.
-        if now < state.until && now < state.read + PAUSE {
+        if now < state.until && now < state.pause {
             self.plain_until.store(state.until.0, Release);
             return Verdict::Renew;
         }
@@ -103,11 +110,18 @@ impl Clearance {
         self.update(|state| (state.until, state.revoked) = (Time::default(), now));
     }
 
-    /// A reading that began at `read` has ended. `cleared` is when the latest one began whose
+    /// A reading that began at `read` has ended `now`. `cleared` is when the latest one began whose
     /// notices have all been delivered.
-    pub(super) fn note(&self, read: Time, cleared: Option<Time>, has_notice: bool, is_news: bool) {
+    pub(super) fn note(
+        &self,
+        [read, now]: [Time; 2],
+        cleared: Option<Time>,
+        has_notice: bool,
+        is_news: bool,
+    ) {
         self.update(|state| {
             (state.read, state.has_notice) = (read, has_notice);
+            state.pause = Time((read + PAUSE).0.max((now + (PAUSE - RENEW)).0));
             state.news += u64::from(is_news || has_notice);
             if let Some(cleared) =
                 cleared.filter(|it| *it >= state.revoked && *it + LASTS > state.until)
@@ -149,7 +163,7 @@ mod tests {
         assert!(clearance.is_fresh(at(0)));
         clearance.cover(true);
         assert_eq!(clearance.judge(at(0)), Verdict::Wait);
-        clearance.note(at(0), Some(at(0)), false, false);
+        clearance.note([at(0); 2], Some(at(0)), false, false);
         clearance
     }
 
@@ -166,9 +180,9 @@ mod tests {
     #[test]
     fn a_reading_with_an_undelivered_notice_extends_nothing() {
         let clearance = cleared_at_zero();
-        clearance.note(at(600), None, true, true);
+        clearance.note([at(600); 2], None, true, true);
         assert_eq!([699, 700].map(|it| clearance.judge(at(it))), [Verdict::Go, Verdict::Wait]);
-        clearance.note(at(720), Some(at(600)), true, false);
+        clearance.note([at(720); 2], Some(at(600)), true, false);
         assert_eq!(clearance.state().until, at(1300));
     }
 
@@ -176,11 +190,11 @@ mod tests {
     fn a_pause_or_a_broken_connection_ends_it_early() {
         let paused = cleared_at_zero();
         assert_eq!(paused.judge(at(300)), Verdict::Wait);
-        paused.note(at(300), None, true, true);
+        paused.note([at(300); 2], None, true, true);
         assert_eq!(paused.judge(at(301)), Verdict::Wait);
         let broken = cleared_at_zero();
         broken.revoke(at(10));
-        broken.note(at(5), Some(at(5)), false, false);
+        broken.note([at(5); 2], Some(at(5)), false, false);
         assert_eq!(broken.judge(at(20)), Verdict::Wait);
     }
 }

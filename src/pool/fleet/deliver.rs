@@ -40,7 +40,8 @@ impl Delivery<'_> {
     /// Returns whether it moved any of them on. Proxies that have watched the
     /// notices stand still for equally long have the same `turn`, and one of them gets its lock.
     pub async fn run(&self, notices: &[(Rc<Witness>, Open)], turn: u64) -> bool {
-        let lock = format::key(format_args!("lock:{}", turn % 16));
+        let id = notices.iter().map(|(_, open)| open.notice.id).min().unwrap_or_default();
+        let lock = format::key(format_args!("{id:016x}:lock{}", turn % 16));
         let take = Request::store(Command::Add, lock.clone(), Bytes::default(), 0, LOCK_LIFE);
         let taken = ask(self.server, &take).await;
         if taken.status == Status::NotStored || is_unanswered(&taken) {
@@ -157,7 +158,7 @@ impl Delivery<'_> {
     /// Some keys cannot be known any more.
     async fn follow_rejoin(&self) -> Option<()> {
         let health = &self.server.health;
-        if health.policy().rejoin == Rejoin::Flush {
+        if health.policy().rejoin == Rejoin::Flush && !health.is_emptied() {
             self.flush().await?;
         }
         // Even after a flush, the stand-ins may keep their copies.

@@ -18,7 +18,8 @@ mod reader;
 mod report;
 mod witness;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -45,7 +46,7 @@ type Batch = BTreeMap<ServerId, Vec<Segment>>;
 #[derive(Default)]
 struct Inbox {
     /// The servers whose clearance is wanted.
-    wanted: BTreeSet<ServerId>,
+    wanted: Vec<ServerId>,
     batch: Batch,
     segments: usize,
     /// The number of the last batch that the agent took.
@@ -97,12 +98,6 @@ impl Fleet {
         let inbox = self.inbox.lock();
         Receipt(inbox.taken + u64::from(inbox.segments > 0))
     }
-
-    fn want(&self, server: ServerId) {
-        if self.inbox.lock().wanted.insert(server) {
-            self.to_read.notify_one();
-        }
-    }
 }
 
 impl Health {
@@ -110,6 +105,13 @@ impl Health {
     #[inline]
     pub fn reserves(&self, key: &Key) -> bool {
         key.starts_with(format::PREFIX) && self.clearance.state().is_covered
+    }
+
+    fn want_reading(&self) {
+        if !self.clearance.is_wanted.swap(true, SeqCst) {
+            self.host.fleet.inbox.lock().wanted.push(self.id);
+            self.host.fleet.to_read.notify_one();
+        }
     }
 
     /// Whether the fleet lets a request that begins now use the server.
@@ -122,7 +124,7 @@ impl Health {
     fn is_cleared_after_all(&self, now: Time) -> bool {
         let verdict = self.clearance.judge(now);
         if verdict != Verdict::Go && self.is_up() {
-            self.host.fleet.want(self.id);
+            self.want_reading();
         }
         verdict != Verdict::Wait
     }
@@ -136,7 +138,7 @@ impl Health {
                 if !state.is_covered || began < state.until {
                     return true;
                 }
-                self.host.fleet.want(self.id);
+                self.want_reading();
                 let is_hopeless = |since: Time| since + patience < began && state.read >= began;
                 if !self.is_up() || state.behind_since.is_some_and(is_hopeless) {
                     return false;
@@ -171,7 +173,7 @@ impl Health {
                 if !state.is_covered || began + LASTS <= state.until || self.is_suspect() {
                     return;
                 }
-                fleet.want(self.id);
+                self.want_reading();
                 changed.await;
             }
         };
@@ -186,12 +188,20 @@ impl Health {
         receipt
     }
 
-    /// The same for a `flush_all` that takes effect at `at`. Other proxies flush at once.
-    #[must_use]
-    pub(super) fn share_flush(&self, at: Time) -> Receipt {
-        let receipt = self.share(Segment::add_flush);
-        self.owe_flush(at);
-        receipt
+    /// Posts a missed `flush_all` that takes effect at `at`. Other proxies flush at once.
+    pub(super) async fn share_flush(self: &Arc<Self>, at: Time) {
+        let clock = self.host.clock;
+        // A delayed flush will empty the witnesses too, so it is posted again after that.
+        if at > clock.now() && !self.clearance.has_flush_pending.swap(true, SeqCst) {
+            let health = Arc::downgrade(self);
+            tokio::task::spawn_local(async move {
+                tokio::time::sleep_until(clock.instant(at + Duration::from_secs(1))).await;
+                let health = health.upgrade()?;
+                health.clearance.has_flush_pending.store(false, SeqCst);
+                health.is_behind().then(|| health.share(Segment::add_flush))
+            });
+        }
+        self.host.fleet.posted(self.share(Segment::add_flush)).await;
     }
 
     fn share(&self, add: impl FnOnce(&mut Segment)) -> Receipt {

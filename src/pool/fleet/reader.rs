@@ -27,7 +27,7 @@ const MINORITY_GRACE: Duration = Duration::from_millis(300);
 const BEHIND_RETRY: Duration = Duration::from_millis(20);
 /// Without traffic, open notices are still looked at this often.
 const IDLE_RETRY: Duration = Duration::from_secs(5);
-/// A delivery that shows no progress for this long is taken over.
+/// A delivery that shows no progress for this long, or a quarter of the timeout, is taken over.
 const TURN: Duration = Duration::from_millis(250);
 const MOST_MARKS: usize = 64;
 
@@ -114,6 +114,7 @@ impl Reader {
     async fn run(self: Rc<Self>) {
         let mut clears = false;
         while !self.is_retired.get() {
+            clears |= self.charges.values().any(|it| it.is_wanted.get());
             let found = self.read(clears).await;
             let rest = match found.has_notice {
                 // A write under this clearance may have left a stand-in's copy stale, and nobody
@@ -140,7 +141,9 @@ impl Reader {
         let began = self.host.clock.now();
         let wanted =
             BTreeMap::from_iter(self.charges.iter().map(|(id, it)| (id, it.is_wanted.take())));
-        self.ask_witnesses().await;
+        // A server that is returning may only be the first whose probe was due.
+        let is_returning = |(id, it): (&ServerId, &Charge)| wanted[id] && !it.member.health.is_up();
+        self.ask_witnesses(self.charges.iter().any(is_returning)).await;
         let views = Vec::from_iter(self.witnesses.iter().map(|it| it.view.borrow()));
         let tokens = Vec::from_iter(views.iter().map(|it| (it.began >= began).then_some(it.token)));
         let before = self.tokens.replace(tokens.clone());
@@ -152,8 +155,10 @@ impl Reader {
             }
         }
         let mut open: BTreeMap<ServerId, Vec<(usize, Open)>> = BTreeMap::new();
-        for (index, view) in
-            views.iter().enumerate().filter(|(it, _)| self.witnesses[*it].is_sound())
+        for (index, view) in views
+            .iter()
+            .enumerate()
+            .filter(|(it, _)| tokens[*it].is_some() || self.witnesses[*it].is_sound())
         {
             view.open
                 .iter()
@@ -164,12 +169,20 @@ impl Reader {
             let is_other = |(witness, token): (&Rc<Witness>, &Option<u64>)| {
                 token.is_some() && witness.server.health.id != *id
             };
-            if wanted[id] && health.is_up() && !self.witnesses.iter().zip(&tokens).any(is_other) {
+            if wanted[id]
+                && !health.is_suspect()
+                && !self.witnesses.iter().zip(&tokens).any(is_other)
+            {
                 health.lapse(Lapse::Unread);
             }
             let cleared = self.cleared(charge, began, &open);
             if clears {
-                health.clearance.note(began, cleared, !open.is_empty(), before != tokens);
+                health.clearance.note(
+                    [began, self.host.clock.now()],
+                    cleared,
+                    !open.is_empty(),
+                    before != tokens,
+                );
             } else if before != tokens || !open.is_empty() {
                 health.clearance.note_news(!open.is_empty());
             }
@@ -190,10 +203,10 @@ impl Reader {
         found
     }
 
-    /// Waits for every witness that is sound, but for a slow one only briefly.
-    async fn ask_witnesses(self: &Rc<Self>) {
+    /// Waits for every witness that is sound, or for `all`, but for a slow one only briefly.
+    async fn ask_witnesses(self: &Rc<Self>, all: bool) {
         let mut reading = FuturesUnordered::new();
-        for witness in self.witnesses.iter().filter(|it| it.server.health.is_up()) {
+        for witness in self.witnesses.iter().filter(|it| all || it.server.health.is_up()) {
             if !witness.is_reading.replace(true) {
                 let (reader, witness, is_sound) =
                     (self.clone(), witness.clone(), witness.is_sound());
@@ -207,7 +220,7 @@ impl Reader {
                     }
                     answered
                 });
-                reading.extend(is_sound.then_some(read));
+                reading.extend((all || is_sound).then_some(read));
             }
         }
         let (mut answers, mut deadline) = (0, None::<Instant>);
@@ -264,7 +277,8 @@ impl Reader {
         if charge.is_delivering.replace(true) {
             return;
         }
-        let turn = now.micros_since(since) / TURN.as_micros() as u64;
+        let each = TURN.min(charge.member.endpoint.patience() / 4);
+        let turn = now.micros_since(since) / each.as_micros().max(1) as u64;
         let notices =
             Vec::from_iter(open.iter().map(|(index, it)| (self.witnesses[*index].clone(), *it)));
         let (reader, id) = (self.clone(), charge.member.health.id);

@@ -203,6 +203,11 @@ impl Health {
         locked.log.len() > 0 || locked.machine.owes_flush()
     }
 
+    /// Whether it has been flushed on its way back, and has served nothing since.
+    pub(super) fn is_emptied(&self) -> bool {
+        self.locked.lock().machine.is_emptied()
+    }
+
     pub fn owed(&self) -> usize {
         self.locked.lock().log.len()
     }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 
 use super::deadline::Deadline;
 use super::records::Records;
-use super::{Owner, Queue, Shared};
+use super::{Owner, Purpose, Queue, Shared};
 use crate::buffer::{Input, LARGE};
 use crate::clock::Time;
 use crate::net::Stream;
@@ -75,7 +75,10 @@ impl<'a> Conversation<'a> {
         }
         self.check_deadline(cx, queue, now)?;
         queue.settle_charge();
-        if queue.closed && queue.waiting.is_empty() && !self.decoder.is_mid_reply() {
+        if (queue.closed || queue.is_ending)
+            && queue.waiting.is_empty()
+            && !self.decoder.is_mid_reply()
+        {
             return Poll::Ready(Ok(()));
         }
         queue.task.get_or_insert_with(|| cx.waker().clone());
@@ -112,7 +115,9 @@ impl<'a> Conversation<'a> {
             self.deadline.note_reply(now);
             queue.settle_doubts(answered);
             health.succeeded();
-            health.counts.requests.fetch_add(answered as u64, Relaxed);
+            if self.link.purpose == Purpose::Items {
+                health.counts.requests.fetch_add(answered as u64, Relaxed);
+            }
         }
         if received > 0 {
             self.deadline.note_progress(now);
@@ -131,7 +136,7 @@ impl<'a> Conversation<'a> {
         decoded.map_err(|_| Cause::Garbled)?;
         match (self.decoder.is_auditing(), queue.is_open) {
             (true, true) => queue.begin_audit(),
-            (false, false) => self.link.open(queue),
+            (false, false) if !queue.is_ending => self.link.open(queue),
             _ => {}
         }
         Ok(answered)

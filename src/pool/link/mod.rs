@@ -11,12 +11,13 @@ mod queue;
 mod records;
 mod strays;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use self::conversation::Conversation;
 use self::queue::{Order, Owner, Queue};
@@ -27,7 +28,22 @@ use crate::clock::Time;
 use crate::logging::limited;
 use crate::protocol::{Cause, Encoder, Reply, Request};
 
+/// The wait before a server without meta is greeted afresh doubles within this range.
+const GREET_AGAIN: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(300);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Purpose {
+    #[default]
+    Items,
+    /// Its requests are left out of the server's count, which is to follow the application's.
+    Fleet,
+}
+
 struct Shared {
+    purpose: Purpose,
+    /// When a server that seems to lack commands may be asked again, and the wait before that.
+    greet_again: Cell<(Time, Duration)>,
     queue: RefCell<Queue>,
     remote: Remote,
     health: Arc<Health>,
@@ -39,8 +55,14 @@ struct Shared {
 pub struct Link(Rc<Shared>);
 
 impl Link {
-    pub fn new(remote: Remote, health: Arc<Health>, linger: Option<Rc<Linger>>) -> Self {
-        Self(Rc::new(Shared { queue: RefCell::default(), remote, health, linger }))
+    pub fn new(
+        remote: Remote,
+        health: Arc<Health>,
+        linger: Option<Rc<Linger>>,
+        purpose: Purpose,
+    ) -> Self {
+        let (queue, greet_again) = Default::default();
+        Self(Rc::new(Shared { purpose, greet_again, queue, remote, health, linger }))
     }
 
     /// Queues the request, or returns its refusal.
@@ -83,8 +105,13 @@ impl Link {
             return Some(Reply::failed(Cause::Busy, false));
         } else if !queue.is_open {
             queue.defer(order, owner);
-        } else if self.0.admit(queue, order, owner).is_err() {
-            return Some(Reply::failed(Cause::Unsupported, false));
+        } else if let Err(owner) = self.0.admit(queue, order, owner) {
+            if queue.encoder.dialect().meta || owner.queued < self.0.greet_again.get().0 {
+                return Some(Reply::failed(Cause::Unsupported, false));
+            }
+            // A lack of meta is inferred from hang-ups, which an outage can cause too.
+            (queue.is_open, queue.is_ending) = (false, true);
+            queue.defer(order, owner);
         }
         if let Some(task) = queue.task.take() {
             task.wake();
@@ -169,6 +196,12 @@ impl Shared {
 
     async fn serve(&self, Connection { stream, dialect }: Connection) {
         self.queue.borrow_mut().encoder = Encoder::new(dialect);
+        self.queue.borrow_mut().is_ending = false;
+        let wait = match dialect.meta {
+            true => Duration::ZERO,
+            false => (2 * self.greet_again.get().1).clamp(*GREET_AGAIN.start(), *GREET_AGAIN.end()),
+        };
+        self.greet_again.set((self.health.host.clock.now() + wait, wait));
         self.open(&mut self.queue.borrow_mut());
         let mut conversation = Conversation::new(self, stream, dialect);
         let Err(fault) = poll_fn(|cx| conversation.poll(cx)).await else { return };

@@ -11,6 +11,7 @@ use crate::pool::fleet::Doubt;
 use crate::pool::{Health, Mailbox};
 use crate::protocol::{Encoder, Expected, Reply, Request};
 
+#[derive(Clone, Copy)]
 pub(super) enum Order<R> {
     Request(R),
     Flush(i32),
@@ -63,6 +64,8 @@ pub(super) struct Queue {
     pub unsent: usize,
     /// Requests are encoded as they come, and none is deferred.
     pub is_open: bool,
+    /// The deferred requests wait for a new connection.
+    pub is_ending: bool,
     pub deferred: Vec<(Order<Request>, Owner)>,
     pub deferred_bytes: usize,
     /// Where the latest audit's `version` starts in the byte stream.

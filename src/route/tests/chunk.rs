@@ -44,7 +44,6 @@ fn a_small_value_is_stored_as_it_is() {
         "set k 0 0 1024/#1024      | a set k 0 0 1024/#1024                             | ok
          append k 0 0 1/y          | a gets k; a ms k 1 ~ C~ MA/y = exists
                                    | a gets k; a ms k 1 ~ C~ MA/y                       | ok
-         append k 0 0 1/y          | a gets k; a ms ~ = unsupported; a append k 0 0 1/y | ok
          invalidate k              | a invalidate k                                     | ok
          plan get k                | a get k = hit x | accepted chunk
          plan set k 0 0 1/x        | a set k 0 0 1/x | plain chunk

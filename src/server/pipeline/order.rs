@@ -76,7 +76,12 @@ impl Pipeline {
     pub(super) fn is_overtaken(&self, index: usize) -> bool {
         let slot = &self.slots[index];
         let went = |later: &Slot| {
-            (later.writes || slot.writes) && later.shares_key(slot) && later.has_gone()
+            // A write that failed may still have taken effect, and a second read would see it.
+            let is_in_doubt = !slot.writes
+                && matches!(later.state(), State::Queued { replay: Some(it), .. } if it.reply.sent);
+            (later.writes || slot.writes)
+                && later.shares_key(slot)
+                && (later.has_gone() || is_in_doubt)
         };
         self.slots.counts().in_order > 0 && self.slots.range(index + 1..).any(went)
     }

@@ -131,6 +131,10 @@ pub struct Machine {
 }
 
 impl Machine {
+    pub fn is_emptied(&self) -> bool {
+        matches!(self.state, State::Returning { emptied: true })
+    }
+
     pub fn is_up(&self) -> bool {
         match self.state {
             State::Up | State::Suspect => true,
