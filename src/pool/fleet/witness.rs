@@ -75,18 +75,19 @@ impl Witness {
         if request.command == Command::Gats && !reply.is_failed()
             || reply.failed_by(Cause::Unsupported)
         {
-            self.note_fitness(&reply);
+            self.note_fitness(&request.key, &reply);
         }
         (!reply.is_failed() && reply.status != Status::Error).then_some(reply)
     }
 
-    fn note_fitness(&self, reply: &Reply) {
+    fn note_fitness(&self, key: &Key, reply: &Reply) {
         let lack = match reply.status {
             Status::Failed => "it has no `gats`",
             Status::Error => "it refuses the board's keys",
             Status::Ok if reply.cas == 0 => "it has CAS turned off",
-            // A miss cannot tell whether CAS is on.
-            _ => return self.is_unfit.set(false),
+            // A miss cannot tell whether CAS is on, but without a board it may be a new server.
+            _ if reply.is_ok() || key.ends_with(b"board") => return self.is_unfit.set(false),
+            _ => return,
         };
         if !self.is_unfit.replace(true) {
             tracing::warn!(
