@@ -7,8 +7,8 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::file::File;
-use super::typed;
 use crate::logging::printable;
+use crate::typed;
 use crate::units::lookalike;
 
 #[derive(Default)]

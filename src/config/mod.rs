@@ -9,7 +9,6 @@ mod reader;
 mod sources;
 mod tls;
 mod trust;
-mod typed;
 mod users;
 mod values;
 
@@ -21,7 +20,6 @@ pub use flags::Flags;
 pub use listener::Listener;
 pub use pool::Pool;
 pub use sources::Sources;
-pub use typed::choose;
 
 use self::file::File;
 use self::reader::Reader;

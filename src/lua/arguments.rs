@@ -7,9 +7,9 @@ use mlua::{Table, Value};
 use serde::de::DeserializeOwned;
 
 use super::value::LuaRoute;
-use crate::config::choose;
 use crate::logging::printable;
 use crate::route::Node;
+use crate::typed::choose;
 use crate::units::{self, suggest};
 
 const MOST_CHILDREN: usize = 4096;

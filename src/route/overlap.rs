@@ -32,6 +32,13 @@ pub struct Begun {
     copying: [Option<u64>; 2],
 }
 
+impl Begun {
+    /// Whether the request is a route's copy of a value, and no client's write.
+    pub fn is_copy(&self) -> bool {
+        self.copying.iter().any(Option::is_some)
+    }
+}
+
 #[derive(Default)]
 struct Activity {
     writes: u32,

@@ -184,6 +184,10 @@ async fn decide(
     }
     let align = async |copy: &&Rc<Node>| {
         let Some((set, commit)) = &item else {
+            // A copy outdates nothing, and another of the copies may be its very source.
+            if context.begun.is_copy() {
+                return true;
+            }
             return count(&context.invalidate(copy, &request.key).await, context);
         };
         let reply = copy.call(set, &commit.context).await;

@@ -7,7 +7,7 @@ use crate::rig::*;
 
 /// A module may import only those after it.
 const ORDER: &str = "simulation cli supervisor admin server report generation config lua route pool meter \
-    store protocol buffer units logging net gate clock sys";
+    store protocol buffer typed units logging net gate clock sys";
 
 /// Each `static` is shared by all the proxies in a process, so each needs a reason.
 const STATICS: [&str; 4] = [

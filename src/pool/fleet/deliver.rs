@@ -19,14 +19,13 @@ use crate::pool::{Health, Rejoin, Server};
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status};
 
 /// A segment has its number a round trip before it is stored. One still missing after this is lost.
-const GAP: Duration = Duration::from_millis(400);
+pub const GAP: Duration = Duration::from_millis(400);
 const GAP_RETRY: Duration = Duration::from_millis(1);
 /// How many segments are fetched together, and how many deletes are sent together.
 const SEGMENTS: u32 = 64;
 const DELETES: usize = 1024;
-/// The lock and the head of a closed notice live this many seconds.
+/// In seconds.
 const LOCK_LIFE: i32 = 2;
-const CLOSED_LIFE: i32 = 60;
 /// How long a stand-in gets to answer, before it comes to owe the keys instead.
 const STAND_IN_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -226,14 +225,7 @@ impl Witness {
 
     async fn unlist(&self, Open { notice, .. }: &Open) -> Option<()> {
         self.change_board(|board| board.remove("notice", [notice.server.0, notice.id])).await?;
-        // They linger for the proxies that have just seen the notice listed.
-        for part in ["head", "done"] {
-            self.ask(&Request {
-                ttl: CLOSED_LIFE,
-                ..Request::new(Command::Touch, notice.key(part))
-            })
-            .await;
-        }
+        self.let_expire(*notice).await;
         Some(())
     }
 }

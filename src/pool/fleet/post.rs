@@ -13,6 +13,7 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::Lapse;
+use super::deliver::GAP;
 use super::format::{Count, Notice, Segment};
 use super::witness::{LIFE, Witness};
 use crate::pool::Health;
@@ -59,7 +60,7 @@ pub async fn post(
 
 impl Witness {
     async fn post(self: &Rc<Self>, server: &Health, segment: &Segment) -> Option<Posted> {
-        let mut spent = None;
+        let (mut spent, mut was_late) = (None, false);
         for _ in 0..MOST_TRIES {
             let known =
                 self.posting.borrow().get(&server.id).copied().filter(|it| Some(*it) != spent);
@@ -71,6 +72,7 @@ impl Witness {
                 server.lapse(Lapse::Full);
                 return Some(Posted::Full);
             }
+            let late = server.host.clock.now() + GAP / 2;
             let delta = Count::new(1, segment.keys).0;
             let count = Request { delta, ..Request::new(Command::Incr, notice.key("head")) };
             let (head, done) = join(self.ask(&count), self.fetch(notice.key("done"), LIFE)).await;
@@ -88,6 +90,13 @@ impl Witness {
             let key = notice.key(head.segments());
             let add = Request::store(Command::Add, key.clone(), segment.encode(), 0, LIFE);
             let (added, board) = join(self.ask(&add), self.fetch_board()).await;
+            // A deliverer may have given up on a segment that took this long.
+            if added.is_some()
+                && server.host.clock.now() >= late
+                && !std::mem::replace(&mut was_late, true)
+            {
+                continue;
+            }
             // The board may have been evicted, or the notice delivered and closed already.
             if added?.is_ok()
                 && board?.1.is_some_and(|board| board.notices().any(|it| it == notice))
@@ -125,6 +134,7 @@ impl Witness {
         let notice = match newest(&self.fetch_board().await?.1.unwrap_or_default()) {
             Some(notice) => notice,
             None => {
+                self.sweep(server).await;
                 // Before it is listed, since a listed notice without a head counts as lost.
                 let zero = Count::default().encode();
                 self.swap(fresh.key("head"), &Reply::miss(), zero, LIFE).await?.then_some(())?;
@@ -144,6 +154,16 @@ impl Witness {
         };
         self.posting.borrow_mut().insert(server.id, notice);
         Some(notice)
+    }
+
+    /// Unlists the oldest notice if it is for a server that this proxy lacks, and has expired, as it
+    /// does once every proxy lacks that server.
+    async fn sweep(&self, server: &Health) -> Option<()> {
+        let is_foreign = |it: &Notice| server.host.directory.find(it.server).is_none();
+        let notice = self.view.borrow().board.notices().find(is_foreign)?;
+        // A `gats` would keep it alive.
+        self.ask(&Request::new(Command::Get, notice.key("head"))).await.filter(Reply::is_miss)?;
+        self.change_board(|board| board.remove("notice", [notice.server.0, notice.id])).await
     }
 
     /// Empties a segment whose writes have been answered after all.

@@ -175,6 +175,11 @@ impl Reader {
             {
                 health.lapse(Lapse::Unread);
             }
+            let fresh = views.iter().zip(&tokens).filter(|(_, token)| token.is_some());
+            let ended = fresh.flat_map(|(view, _)| &view.ended).filter(|it| it.0 == *id);
+            if open.is_empty() && ended.map(|it| it.1).max() == Some(false) {
+                health.lapse(Lapse::Lost);
+            }
             let cleared = self.cleared(charge, began, &open);
             if clears {
                 health.clearance.note(

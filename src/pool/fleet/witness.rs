@@ -17,6 +17,8 @@ use crate::protocol::{Cause, Command, Key, Reply, Request, Status};
 
 /// Seconds that a notice's items live on after their last use.
 pub const LIFE: i32 = 7 * 24 * 60 * 60;
+/// They linger this long once it is closed, for the proxies that have just seen it listed.
+const CLOSED_LIFE: i32 = 60;
 /// How often a change is tried while other proxies keep getting in first.
 const MOST_TRIES: usize = 16;
 
@@ -39,6 +41,9 @@ pub struct View {
     pub is_garbled: bool,
     /// The notices for the servers that were asked about.
     pub open: Vec<Open>,
+    /// The servers whose notices have left the board since the reading before, and whether each
+    /// had been closed.
+    pub ended: Vec<(ServerId, bool)>,
 }
 
 pub struct Witness {
@@ -157,8 +162,21 @@ impl Witness {
         let is_listed = |notice: &Notice, _: &mut Count| open.iter().any(|it| it.notice == *notice);
         self.delivered.borrow_mut().retain(is_listed);
         self.full.borrow_mut().retain(is_listed);
-        self.view.replace(View { began, token: found.cas, board, is_garbled, open });
+        let gone =
+            known.iter().flatten().filter(|it| open.iter().all(|open| open.notice != it.notice));
+        let ended = Vec::from_iter(
+            gone.clone().map(|it| (it.notice.server, it.head.is_some_and(Count::is_closed))),
+        );
+        // This reading has just given them their long life again.
+        join_all(gone.map(|it| self.let_expire(it.notice))).await;
+        self.view.replace(View { began, token: found.cas, board, is_garbled, open, ended });
         Some(())
+    }
+
+    pub async fn let_expire(&self, notice: Notice) {
+        let touch =
+            |part| Request { ttl: CLOSED_LIFE, ..Request::new(Command::Touch, notice.key(part)) };
+        join_all(["head", "done"].map(async |part| self.ask(&touch(part)).await)).await;
     }
 
     /// How far the notice has been delivered, by any proxy.
