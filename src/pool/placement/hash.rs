@@ -5,7 +5,7 @@
 use md5::{Digest, Md5};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Hash;
+use super::{Hash, lookup3};
 
 impl Hash {
     /// Only `xxh3` fills more than the low 32 bits.
@@ -17,6 +17,11 @@ impl Hash {
             Hash::Fnv1a32 => fnv1a(bytes, 0x811C_9DC5, 0x0100_0193),
             // The low half of the 64-bit function needs only the low halves of its constants.
             Hash::Fnv1a64 => fnv1a(bytes, 0x8422_2325, 0x1B3),
+            Hash::Fnv1_32 => fnv1(bytes, 0x811C_9DC5, 0x0100_0193),
+            Hash::Fnv1_64 => fnv1(bytes, 0x8422_2325, 0x1B3),
+            Hash::Crc16 => crc16(bytes),
+            Hash::Hsieh => hsieh(bytes),
+            Hash::Jenkins => lookup3::hash(bytes, 13),
             Hash::Murmur => murmur2(bytes),
             Hash::Crc32a => crc32fast::hash(bytes),
             Hash::Crc32 | Hash::Crc => (crc32fast::hash(bytes) >> 16) & 0x7FFF,
@@ -62,6 +67,37 @@ fn one_at_a_time(bytes: &[u8]) -> u32 {
 fn fnv1a(bytes: &[u8], basis: u32, prime: u32) -> u32 {
     let step = |hash: u32, &byte| (hash ^ signed(byte)).wrapping_mul(prime);
     bytes.iter().fold(basis, step)
+}
+
+fn fnv1(bytes: &[u8], basis: u32, prime: u32) -> u32 {
+    bytes.iter().fold(basis, |hash, &byte| hash.wrapping_mul(prime) ^ signed(byte))
+}
+
+/// CRC-16/XMODEM in a register of 32 bits, whose upper half twemproxy never clears.
+fn crc16(bytes: &[u8]) -> u32 {
+    let shift = |rest: u16, _| rest << 1 ^ if rest >> 15 == 1 { 0x1021 } else { 0 };
+    let remainder = |byte: u8| u32::from((0..8).fold(u16::from(byte) << 8, shift));
+    bytes.iter().fold(0, |crc, &byte| crc << 8 ^ remainder((crc >> 8) as u8 ^ byte))
+}
+
+/// Paul Hsieh's SuperFastHash, which twemproxy starts from zero rather than from the length.
+fn hsieh(bytes: &[u8]) -> u32 {
+    let number = |bytes: &[u8]| little_endian(bytes) as u32;
+    let stir = |hash: u32, left: u32, extra: u32, right: u32| {
+        let hash = hash ^ hash << left ^ extra;
+        hash.wrapping_add(hash >> right)
+    };
+    let hash = bytes.chunks(4).fold(0, |hash: u32, part| {
+        let (low, high) = part.split_at(part.len().min(2));
+        let hash = hash.wrapping_add(number(low));
+        match part.len() {
+            1 => stir(hash, 10, 0, 1),
+            2 => stir(hash, 11, 0, 17),
+            3 => stir(hash, 16, signed(high[0]) << 18, 11),
+            _ => stir(hash, 16, number(high) << 11, 11),
+        }
+    });
+    [(3, 5), (4, 17), (25, 6)].iter().fold(hash, |hash, &(left, right)| stir(hash, left, 0, right))
 }
 
 /// MurmurHash2, seeded from the length as twemproxy does.

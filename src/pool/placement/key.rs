@@ -5,13 +5,14 @@
 
 use memchr::{memchr, memmem};
 
-use super::{Hash, Options, Scheme};
+use super::{Hash, Options, Scheme, Variant};
 
 #[derive(Debug)]
 pub struct KeyFilter {
     /// False when no step applies, which is the common case and must cost one branch.
     pub active: bool,
     mcrouter: bool,
+    skips_routing_prefix: bool,
     skip_prefix: Option<String>,
     stop: Option<String>,
     tag: Option<[u8; 2]>,
@@ -46,10 +47,11 @@ impl KeyFilter {
         Ok(KeyFilter {
             active: mcrouter || skip_prefix.is_some() || stop.is_some() || tag.is_some(),
             mcrouter,
+            skips_routing_prefix: mcrouter && options.variant != Some(Variant::StrippedKeys),
             skip_prefix,
             stop,
             tag,
-            empty_tag_counts: options.scheme == Scheme::Jump,
+            empty_tag_counts: matches!(options.scheme, Scheme::Jump | Scheme::MemcachedRing),
         })
     }
 
@@ -61,8 +63,11 @@ impl KeyFilter {
     }
 
     fn narrow<'a>(&self, mut key: &'a [u8]) -> &'a [u8] {
+        if self.skips_routing_prefix {
+            key = after_routing_prefix(key).unwrap_or(key);
+        }
         if self.mcrouter {
-            key = before(after_routing_prefix(key).unwrap_or(key), b"|#|");
+            key = before(key, b"|#|");
         }
         if let Some(prefix) = &self.skip_prefix {
             key = key.strip_prefix(prefix.as_bytes()).unwrap_or(key);
@@ -95,8 +100,14 @@ fn delimiters(tag: &str) -> Result<[u8; 2], String> {
 }
 
 /// What follows a leading `/region/cluster/`.
-fn after_routing_prefix(key: &[u8]) -> Option<&[u8]> {
+#[inline]
+pub fn after_routing_prefix(key: &[u8]) -> Option<&[u8]> {
     after(after(key.strip_prefix(b"/")?, b'/')?, b'/')
+}
+
+/// Whether the text is a `/region/cluster/` and no more, with neither part empty.
+pub fn is_routing_prefix(text: &[u8]) -> bool {
+    after_routing_prefix(text).is_some_and(<[u8]>::is_empty) && memmem::find(text, b"//").is_none()
 }
 
 fn after(key: &[u8], mark: u8) -> Option<&[u8]> {

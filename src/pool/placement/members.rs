@@ -44,6 +44,8 @@ enum Label {
     Unused,
     Address,
     HostAndPort,
+    /// `host/host:port`.
+    HostTwice,
     WithoutDefaultPort,
     /// The same, but a socket's path is followed by a colon, as if a port were to come.
     Twemproxy,
@@ -141,7 +143,7 @@ impl Weights {
             Ketama | LibmemcachedConsistent | TwemproxyKetama | TwemproxyModula => Weights::Whole,
             SpymemcachedKetama | PythonMemcached | Dalli | PhpMemcache => Weights::Whole,
             Modulo | Jump | SpymemcachedModula | McrouterCrc32 => Weights::Ignored,
-            Pymemcache | Gomemcache => Weights::Ignored,
+            Pymemcache | Gomemcache | MemcachedRing => Weights::Ignored,
         }
     }
 
@@ -168,6 +170,11 @@ impl Label {
             SpymemcachedKetama if options.variant == Some(Variant::LibmemcachedLabels) => {
                 Label::WithoutDefaultPort
             }
+            MemcachedRing => match options.variant {
+                Some(Variant::Twemproxy) => Label::WithoutDefaultPort,
+                Some(Variant::Evcache) => Label::HostTwice,
+                _ => Label::HostAndPort,
+            },
             Ketama | LibmemcachedConsistent => Label::WithoutDefaultPort,
             TwemproxyKetama | TwemproxyModula => Label::Twemproxy,
             SpymemcachedKetama | Pymemcache | Dalli | PhpMemcache => Label::HostAndPort,
@@ -183,6 +190,7 @@ impl Label {
         }
         let path = address.strip_prefix("unix:").unwrap_or(address);
         match host_and_port(address) {
+            Some((host, port)) if self == Label::HostTwice => format!("{host}/{host}:{port}"),
             Some((host, "11211")) if self != Label::HostAndPort => host.to_owned(),
             Some((host, port)) => format!("{host}:{port}"),
             None if self == Label::Twemproxy => format!("{path}:"),

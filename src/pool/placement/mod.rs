@@ -7,6 +7,7 @@
 mod hash;
 mod key;
 mod listed;
+mod lookup3;
 mod mcrouter;
 mod members;
 mod options;
@@ -19,6 +20,7 @@ mod spread;
 #[cfg(test)]
 mod tests;
 
+pub use key::{after_routing_prefix, is_routing_prefix};
 pub use members::Member;
 pub use options::{Hash, Options, Scheme, Variant};
 pub use ranked::Ranked;
@@ -114,6 +116,7 @@ impl Layout {
             Scheme::LibmemcachedConsistent => Layout::Ring(Ring::libmemcached(roster, hash)),
             Scheme::TwemproxyKetama => Layout::Ring(Ring::twemproxy(roster)),
             Scheme::SpymemcachedKetama => Layout::Ring(Ring::spymemcached(roster)),
+            Scheme::MemcachedRing => Layout::Ring(Ring::memcached(roster, options.variant)),
             Scheme::Dalli => Layout::Ring(Ring::dalli(roster)),
             Scheme::PhpMemcache => Layout::Ring(Ring::php_memcache(roster, hash)?),
             Scheme::Modulo | Scheme::Gomemcache | Scheme::PythonMemcached => {

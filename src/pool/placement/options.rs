@@ -36,6 +36,7 @@ spelled! {
         Ketama = "ketama",
         Modulo = "modulo",
         Jump = "jump",
+        MemcachedRing = "memcached-ring",
         TwemproxyKetama = "twemproxy-ketama",
         TwemproxyModula = "twemproxy-modula",
         LibmemcachedConsistent = "libmemcached-consistent",
@@ -62,6 +63,11 @@ spelled! {
         #[serde(alias = "fnv")]
         Fnv1a32 = "fnv1a_32",
         Fnv1a64 = "fnv1a_64",
+        Fnv1_32 = "fnv1_32",
+        Fnv1_64 = "fnv1_64",
+        Crc16 = "crc16",
+        Hsieh = "hsieh",
+        Jenkins = "jenkins",
         Murmur = "murmur",
         /// The whole CRC-32.
         Crc32a = "crc32a",
@@ -79,6 +85,12 @@ spelled! {
         BytesKeys = "bytes-keys",
         /// spymemcached runs with its `LIBMEMCACHED` node key format.
         LibmemcachedLabels = "libmemcached-labels",
+        /// Keys have lost their routing prefix already, so what looks like one is hashed.
+        StrippedKeys = "stripped-keys",
+        /// The `omode`s of the ring in memcached's proxy.
+        Ketama = "ketama",
+        Twemproxy = "twemproxy",
+        Evcache = "evcache",
     }
 }
 
@@ -115,7 +127,7 @@ impl Options {
         };
         let fix = match scheme {
             Rendezvous | Jump | Ketama | Modulo | LibmemcachedConsistent => return Ok(()),
-            TwemproxyKetama | TwemproxyModula => return Ok(()),
+            TwemproxyKetama | TwemproxyModula | MemcachedRing => return Ok(()),
             _ if Some(self.key_hash()) == scheme.default_hash() => return Ok(()),
             PhpMemcache if chosen == Hash::Fnv1a32 => return Ok(()),
             PhpMemcache => "use \"crc32\" or \"fnv\"",
@@ -158,6 +170,9 @@ impl Options {
         let owner = match variant {
             Variant::BytesKeys => Scheme::Pymemcache,
             Variant::LibmemcachedLabels => Scheme::SpymemcachedKetama,
+            Variant::StrippedKeys if self.scheme == Scheme::McrouterCrc32 => self.scheme,
+            Variant::StrippedKeys => Scheme::McrouterCh3,
+            Variant::Ketama | Variant::Twemproxy | Variant::Evcache => Scheme::MemcachedRing,
         };
         if owner == self.scheme {
             return Ok(());
@@ -175,7 +190,7 @@ impl Scheme {
     fn default_hash(self) -> Option<Hash> {
         use Scheme::*;
         match self {
-            Rendezvous | Jump => Some(Hash::Xxh3),
+            Rendezvous | Jump | MemcachedRing => Some(Hash::Xxh3),
             Ketama | SpymemcachedKetama => Some(Hash::Md5),
             Modulo | LibmemcachedConsistent => Some(Hash::OneAtATime),
             TwemproxyKetama | TwemproxyModula => Some(Hash::Fnv1a64),

@@ -5,10 +5,10 @@
 
 use sha1::{Digest, Sha1};
 
-use super::Hash;
 use super::hash::md5_words;
 use super::members::Roster;
 use super::ranked::{Ranked, circle};
+use super::{Hash, Variant};
 
 const POINTS_PER_MEMBER: u64 = 160;
 /// 16 MiB. Only PHP memcache, whose ring grows with the weights, can ask for more.
@@ -59,6 +59,16 @@ impl Ring {
     pub fn libmemcached(roster: &Roster, hash: Hash) -> Ring {
         Ring::build(roster, roster.listed(), Lookup::Direct, |label, _| {
             numbered(label, '-', 100, |text| hash.of(text) as u32)
+        })
+    }
+
+    /// The ring of memcached's own proxy. Each of its modes but the default has MD5 points.
+    pub fn memcached(roster: &Roster, mode: Option<Variant>) -> Ring {
+        if mode.is_some() {
+            return Ring::ketama(roster, roster.listed(), false);
+        }
+        Ring::build(roster, roster.listed(), Lookup::Direct, |label, _| {
+            numbered(label, '-', POINTS_PER_MEMBER, |text| Hash::Xxh3.of(text) as u32)
         })
     }
 

@@ -42,7 +42,7 @@ pub fn warnings(
 fn narrow_hash(options: &Options, roster: &Roster) -> Option<String> {
     let (scheme, hash) = (options.scheme, options.key_hash());
     let md5_points = match scheme {
-        Scheme::Ketama | Scheme::TwemproxyKetama => true,
+        Scheme::Ketama | Scheme::TwemproxyKetama | Scheme::MemcachedRing => true,
         Scheme::LibmemcachedConsistent => roster.is_weighted(),
         _ => false,
     };

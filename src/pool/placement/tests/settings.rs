@@ -3,7 +3,8 @@
 use super::super::{Hash, Member, Options, Placement, Variant};
 use super::{build, keys, options, place, servers};
 
-const SCHEMES: [&str; 16] = [
+const SCHEMES: [&str; 17] = [
+    "memcached-ring",
     "rendezvous",
     "ketama",
     "modulo",

@@ -15,7 +15,7 @@ macro_rules! vectors {
     };
 }
 
-const RECORDED: [(&str, &str); 17] = [
+const RECORDED: [(&str, &str); 19] = [
     ("dalli", vectors!("dalli-ring")),
     ("gomemcache", vectors!("gomemcache-modula")),
     ("jump", vectors!("memcached-proxy-jump")),
@@ -24,6 +24,7 @@ const RECORDED: [(&str, &str); 17] = [
     ("mcrouter-ch3", vectors!("mcrouter-ch3")),
     ("mcrouter-ch3", vectors!("mcrouter-weighted-ch3")),
     ("mcrouter-crc32", vectors!("mcrouter-crc32")),
+    ("memcached-ring", vectors!("memcached-proxy-ring")),
     ("modulo", vectors!("libmemcached-modula")),
     ("php-memcache", vectors!("php-memcache-consistent")),
     ("pymemcache", vectors!("pymemcache-rendezvous")),
@@ -32,6 +33,7 @@ const RECORDED: [(&str, &str); 17] = [
     ("spymemcached-modula", vectors!("spymemcached-modula")),
     ("twemproxy-ketama", vectors!("twemproxy-ketama")),
     ("twemproxy-ketama", vectors!("twemproxy-ketama-hashes")),
+    ("twemproxy-modula", vectors!("twemproxy-more-hashes")),
     ("twemproxy-modula", vectors!("twemproxy-modula")),
 ];
 
@@ -71,7 +73,7 @@ impl<Answer> Case<Answer> {
             hash_stop: self.setting("hash_stop").or(filter("stop")),
             hash_skip_prefix: self.setting("hash_skip_prefix"),
             salt: self.setting("salt").or(self.setting("seed")),
-            variant: bytes.or(labels),
+            variant: bytes.or(labels).or(self.setting("omode")),
             ..options(scheme)
         };
         let weights: Option<Vec<f64>> = self.setting("weights");
@@ -93,7 +95,8 @@ fn first_choices_match_the_other_programs() {
     let mut checked = 0;
     for (scheme, text) in RECORDED {
         for case in cases::<usize>(text) {
-            let placement = case.placement(scheme, 3);
+            let is_ring = case.options["distribution"] == "ketama" && scheme.starts_with("twem");
+            let placement = case.placement(if is_ring { "twemproxy-ketama" } else { scheme }, 3);
             for (key, &expected) in &case.keys {
                 let found = place(&placement, key)[0];
                 assert_eq!(found, expected, "{scheme} {} {key:?}", case.options);
@@ -101,7 +104,7 @@ fn first_choices_match_the_other_programs() {
             }
         }
     }
-    assert_eq!(checked, 11_200);
+    assert_eq!(checked, 13_000);
 }
 
 #[test]
