@@ -75,8 +75,15 @@ route = {}
 ---The longest matching key prefix picks the route.
 ---@param map table<string, Route>
 ---@param otherwise Route?
+---@param options { skip_routing_prefix: boolean? }?
 ---@return Route
-function route.prefix(map, otherwise) end
+function route.prefix(map, otherwise, options) end
+
+---A leading "/region/cluster/" picks the route, and one with a `*` broadcasts.
+---@param map table<string, Route>
+---@param options { default: string, unknown_to_default: boolean?, keep: boolean? }
+---@return Route
+function route.routing_prefix(map, options) end
 
 ---The command's name, or else its class, picks the route.
 ---@param map table<Command|Class, Route>
@@ -93,6 +100,7 @@ function route.listener(map, otherwise) end
 ---@class HashOptions
 ---@field [integer] Route
 ---@field placement string?
+---@field placement_variant string?
 ---@field hash string?
 ---@field hash_tag string?
 ---@field hash_stop string?
@@ -106,7 +114,7 @@ function route.listener(map, otherwise) end
 function route.hash(options) end
 
 ---Tries the next route after a failure.
----@param options { [integer]: Route, on_miss: boolean? }
+---@param options { [integer]: Route, on_miss: boolean?, only_if_down: boolean? }
 ---@return Route
 function route.failover(options) end
 
@@ -114,6 +122,11 @@ function route.failover(options) end
 ---@param options { [integer]: Route, min_writes: integer?, repair: boolean? }
 ---@return Route
 function route.replicate(options) end
+
+---The first route answers, and the others get each write in the background.
+---@param targets Route[]
+---@return Route
+function route.broadcast(targets) end
 
 ---Fills misses from an old route.
 ---@param options { [1]: Route, from: Route }
@@ -131,7 +144,7 @@ function route.shadow(options) end
 function route.ttl(options) end
 
 ---Changes the key on the way out.
----@param options { [1]: Route, strip: string?, prepend: string? }
+---@param options { [1]: Route, strip_routing_prefix: boolean?, strip: string?, prepend: string? }
 ---@return Route
 function route.rewrite(options) end
 

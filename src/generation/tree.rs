@@ -90,6 +90,7 @@ impl Tree {
             pool.is_none_or(|pool| pool.all_members().any(|it| it.health.id == server.health.id))
         });
         let servers = Vec::from_iter(servers);
+        proxy.errands.finish().await;
         let reply = proxy.overlaps.flushing(Server::flush_all(&servers, delay)).await;
         proxy.changes.note_flush();
         reply

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::meter::Counter;
 use crate::pool::Pool;
 use crate::route::pool::{self, Site};
+use crate::route::spelling::Spellings;
 use crate::route::{MAX_DEPTH, Node, Outline, Route, Traits, WorkerState};
 use crate::store::Store;
 
@@ -41,6 +42,7 @@ pub struct Builder {
     pub listeners: Listeners,
     pub zone: Option<Rc<str>>,
     pub marks_tokens: Rc<Cell<bool>>,
+    pub spellings: Rc<Spellings>,
     pub limits_made: Cell<usize>,
     pub counters: RefCell<HashMap<String, Arc<Counter>>>,
     made: RefCell<Vec<Made>>,
@@ -58,6 +60,7 @@ impl Builder {
             listeners,
             zone: site.zone.clone(),
             marks_tokens: site.marks_tokens.clone(),
+            spellings: Rc::default(),
             limits_made: Cell::default(),
             counters: RefCell::default(),
             made: RefCell::default(),
@@ -136,6 +139,7 @@ impl Builder {
     /// Ends the load, and returns the traits of all nodes together.
     pub fn finish(&self) -> Traits {
         self.finished.set(true);
+        Node::share_errands(self.pools.iter().map(|pool| &*pool.node));
         let mut all = Traits::default();
         self.made.borrow().iter().for_each(|made| all.absorb(&made.node.traits));
         all

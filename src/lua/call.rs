@@ -1,4 +1,4 @@
-//! One call of a constructor, and the shapes that its two parameters can take.
+//! One call of a constructor, and the shapes that its parameters can take.
 
 use std::rc::Rc;
 
@@ -20,6 +20,7 @@ pub struct Call<'a> {
     pub budget: &'a Budget,
     pub first: Value,
     pub second: Value,
+    pub third: Value,
 }
 
 impl Call<'_> {
@@ -30,8 +31,8 @@ impl Call<'_> {
         }
     }
 
-    /// The `(map, otherwise)` of a route that picks a branch by name.
-    pub fn branches(&self) -> Result<(Branches<Vec<u8>>, Rc<Node>), String> {
+    /// The routes of the first parameter, sorted by name.
+    pub fn map(&self) -> Result<Branches<Vec<u8>>, String> {
         let branch = |(key, value)| {
             let label = arguments::text(&key, "each key of the map")?;
             let route = arguments::route(&value, &format!("\"{}\"", printable(&label)))?;
@@ -40,6 +41,12 @@ impl Call<'_> {
         let entries = entries(&self.first, "`({ name = pools.a }, pools.b)`")?;
         let mut branches = entries.into_iter().map(branch).collect::<Result<Vec<_>, String>>()?;
         branches.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(branches)
+    }
+
+    /// The `(map, otherwise)` of a route that picks a branch by name.
+    pub fn branches(&self) -> Result<(Branches<Vec<u8>>, Rc<Node>), String> {
+        let branches = self.map()?;
         let otherwise = match self.second {
             Value::Nil => self.builder.add(Reject::no_route())?,
             _ => arguments::route(&self.second, "the second argument")?,

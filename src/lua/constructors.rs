@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mlua::Value;
 
-use super::arguments;
+use super::arguments::{self, Arguments};
 use super::call::Call;
 use super::custom::Custom;
 use super::select::Select;
@@ -14,6 +14,7 @@ use crate::logging::printable;
 use crate::pool::placement::{Member, Options, Placement};
 use crate::protocol::Command;
 use crate::route::Node;
+use crate::route::broadcast::Broadcast;
 use crate::route::chunk::{self, Chunk};
 use crate::route::digest::Digest;
 use crate::route::failover::Failover;
@@ -26,6 +27,7 @@ use crate::route::near::Near;
 use crate::route::prefix::Prefix;
 use crate::route::replicate::{Replicate, Rules};
 use crate::route::rewrite::Rewrite;
+use crate::route::routing_prefix::{self, RoutingPrefix};
 use crate::route::shadow::Shadow;
 use crate::route::switch::Switch;
 use crate::route::ttl::Ttl;
@@ -36,7 +38,9 @@ type Made = Result<Rc<Node>, String>;
 
 type Constructor = fn(&Call<'_>) -> Made;
 
-pub const ALL: [(&str, Constructor); 20] = [
+pub const ALL: [(&str, Constructor); 22] = [
+    ("routing_prefix", routing_prefix),
+    ("broadcast", broadcast),
     ("prefix", prefix),
     ("command", command),
     ("listener", listener),
@@ -61,7 +65,32 @@ pub const ALL: [(&str, Constructor); 20] = [
 
 fn prefix(call: &Call<'_>) -> Made {
     let (branches, otherwise) = call.branches()?;
-    call.builder.add(Prefix::new(&call.builder.worker.host().meters, branches, otherwise))
+    let mut prefix = Prefix::new(&call.builder.worker.host().meters, branches, otherwise);
+    if !call.third.is_nil() {
+        let options = Arguments::new(&call.third, &["skip_routing_prefix"])?;
+        let [] = options.exactly()?;
+        prefix.skips_routing_prefix = options.flag("skip_routing_prefix")?;
+    }
+    call.builder.add(prefix)
+}
+
+fn routing_prefix(call: &Call<'_>) -> Made {
+    let needs_default = "needs a `default`, as in `(map, { default = \"/east/main/\" })`";
+    call.second.as_table().ok_or(needs_default)?;
+    let given = Arguments::new(&call.second, &["default", "unknown_to_default", "keep"])?;
+    let [] = given.exactly()?;
+    let options = routing_prefix::Options {
+        default: given.bytes("default")?.ok_or(needs_default)?,
+        unknown_to_default: given.flag("unknown_to_default")?,
+        keep: given.flag("keep")?,
+    };
+    let route = RoutingPrefix::new(call.map()?, options, &call.builder.spellings)?;
+    call.marking_tokens().add(route)
+}
+
+fn broadcast(call: &Call<'_>) -> Made {
+    let targets = call.arguments(&[])?.several()?;
+    call.marking_tokens().add(Broadcast::new(targets, &call.builder.spellings))
 }
 
 fn command(call: &Call<'_>) -> Made {
@@ -77,8 +106,16 @@ fn listener(call: &Call<'_>) -> Made {
 }
 
 fn hash(call: &Call<'_>) -> Made {
-    let known =
-        ["placement", "hash", "hash_tag", "hash_stop", "hash_skip_prefix", "salt", "weights"];
+    let known = [
+        "placement",
+        "placement_variant",
+        "hash",
+        "hash_tag",
+        "hash_stop",
+        "hash_skip_prefix",
+        "salt",
+        "weights",
+    ];
     let arguments = call.arguments(&known)?;
     let children = arguments.several()?;
     let options = Options {
@@ -88,7 +125,7 @@ fn hash(call: &Call<'_>) -> Made {
         hash_stop: arguments.string("hash_stop")?,
         hash_skip_prefix: arguments.string("hash_skip_prefix")?,
         salt: arguments.string("salt")?,
-        variant: None,
+        variant: arguments.choice("placement_variant")?,
     };
     let weight = |position: usize| {
         let weight =
@@ -112,8 +149,9 @@ fn hash(call: &Call<'_>) -> Made {
 }
 
 fn failover(call: &Call<'_>) -> Made {
-    let arguments = call.arguments(&["on_miss"])?;
-    call.marking_tokens().add(Failover::new(arguments.several()?, arguments.flag("on_miss")?))
+    let arguments = call.arguments(&["on_miss", "only_if_down"])?;
+    let (on_miss, only_if_down) = (arguments.flag("on_miss")?, arguments.flag("only_if_down")?);
+    call.marking_tokens().add(Failover::new(arguments.several()?, on_miss, only_if_down))
 }
 
 fn replicate(call: &Call<'_>) -> Made {
@@ -155,11 +193,17 @@ fn ttl(call: &Call<'_>) -> Made {
 }
 
 fn rewrite(call: &Call<'_>) -> Made {
-    let arguments = call.arguments(&["strip", "prepend"])?;
+    let arguments = call.arguments(&["strip_routing_prefix", "strip", "prepend"])?;
     let [child] = arguments.exactly()?;
     let (strip, prepend) = (arguments.bytes("strip")?, arguments.bytes("prepend")?);
+    let strip_routing_prefix = arguments.flag("strip_routing_prefix")?;
+    strip.iter().chain(&prepend).for_each(|word| call.builder.spellings.add(word));
+    if strip_routing_prefix {
+        call.builder.spellings.add_routing_prefixes();
+    }
     call.builder.add(Rewrite {
         child,
+        strip_routing_prefix,
         strip: strip.unwrap_or_default(),
         prepend: prepend.unwrap_or_default(),
     })

@@ -44,12 +44,17 @@ fn route_table(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<Table> {
     let (lua, table) = (&sandbox.lua, sandbox.lua.create_table()?);
     for (name, construct) in constructors::ALL {
         let (builder, budget) = (builder.clone(), sandbox.budget());
-        let function = lua.create_function(move |lua, (first, second)| {
+        let function = lua.create_function(move |lua, (first, second, third)| {
             let made = match builder.is_finished() && !["miss", "reject"].contains(&name) {
                 true => Err("make this route when the script loads, outside the function".into()),
-                false => {
-                    construct(&Call { lua, builder: &builder, budget: &budget, first, second })
-                }
+                false => construct(&Call {
+                    lua,
+                    builder: &builder,
+                    budget: &budget,
+                    first,
+                    second,
+                    third,
+                }),
             };
             let node = made.map_err(|cause| Error::runtime(format!("route.{name}: {cause}")))?;
             expose(lua, &builder, LuaRoute(node))

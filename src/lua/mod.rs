@@ -28,6 +28,7 @@ use self::builder::{Builder, Listeners};
 use self::sandbox::{Sandbox, describe};
 use self::value::LuaRoute;
 use crate::pool::Pool;
+use crate::protocol::Key;
 use crate::route::fixed::Reject;
 use crate::route::pool::Site;
 use crate::route::switch::Switch;
@@ -52,6 +53,11 @@ pub struct Routes {
 impl Routes {
     pub fn pool(&self, name: &str) -> Option<&Rc<Node>> {
         self.builder.pools.iter().find(|pool| pool.name == name).map(|pool| &pool.node)
+    }
+
+    /// The hash of what all [spellings](crate::route::spelling) of the key have in common.
+    pub fn stem(&self, key: &Key) -> u64 {
+        self.builder.spellings.stem(key)
     }
 
     pub fn warnings(&self) -> Vec<String> {

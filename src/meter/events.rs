@@ -18,6 +18,7 @@ events! {
     ReplicaWriteFailed "replica_write_failures" "Writes that a copy of a replicated key missed.",
     Fill "fills" "Values copied by warm-up or repair.",
     ShadowDropped "shadow_drops" "Requests not mirrored because too many were in flight.",
+    BroadcastDropped "broadcast_drops" "Broadcast writes that a target owes because too many were in flight.",
     Limited "limited_requests" "Requests refused by route.limit.",
     LeaseGranted "lease_grants" "Misses handed to the one client that is to recompute.",
     LeaseWaited "lease_waits" "Reads that waited for another client's recomputation.",

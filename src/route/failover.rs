@@ -4,6 +4,7 @@
 //! - A conditional command goes on only if it cannot have reached a server.
 //! - A write that a stand-in took is owed by the children passed over. When their servers are
 //!   back, the stand-in gives its copy up.
+//! - With `only_if_down`, nothing goes on but from a server that was already down.
 //! - With `on_miss`, reads go on after a miss too, so writes invalidate the later children.
 
 use std::rc::Rc;
@@ -12,27 +13,33 @@ use futures_util::future::join_all;
 
 use super::{Answer, Context, Invalidation, Node, Plan, Route, Walk, unlabelled};
 use crate::meter::Event;
-use crate::protocol::{Command, Key, Reply, Request};
+use crate::protocol::{Cause, Command, Key, Reply, Request};
 
 pub struct Failover {
     children: Vec<Rc<Node>>,
     on_miss: bool,
+    only_if_down: bool,
     /// Also where a key can move between servers, or a stand-in makes copies of its own, so that
     /// no log could name all that hold it.
     invalidates_later: bool,
 }
 
 impl Failover {
-    pub fn new(children: Vec<Rc<Node>>, on_miss: bool) -> Self {
+    pub fn new(children: Vec<Rc<Node>>, on_miss: bool, only_if_down: bool) -> Self {
         let moves = |child: &Rc<Node>| child.traits.drops_namespaces || child.traits.scripted;
         let untracked =
             children.iter().any(moves) || children.iter().skip(1).any(|child| child.traits.fills);
-        Self { invalidates_later: on_miss || untracked, children, on_miss }
+        Self { invalidates_later: on_miss || untracked, children, on_miss, only_if_down }
+    }
+
+    async fn ask(&self, request: &Request, context: &Context) -> (usize, Reply) {
+        let goes_on = |it: &Reply| !self.only_if_down || (it.failed_by(Cause::Down) && !it.sent);
+        in_turn(&self.children, goes_on, request, context).await
     }
 
     async fn write(&self, request: &Request, context: &Context) -> Reply {
         let context = &context.tracing();
-        let (index, mut reply) = first_answer(&self.children, request, context).await;
+        let (index, mut reply) = self.ask(request, context).await;
         // A write that failed may still have left its value at a stand-in.
         let left_behind = index > 0 && reply.is_failed() && !context.written().is_empty();
         if !request.outdates(&reply) && !left_behind {
@@ -59,6 +66,16 @@ pub(super) async fn first_answer(
     request: &Request,
     context: &Context,
 ) -> (usize, Reply) {
+    in_turn(routes, |_| true, request, context).await
+}
+
+/// The same, but stops at a failure that `goes_on` turns down.
+async fn in_turn(
+    routes: impl IntoIterator<Item = &Rc<Node>>,
+    goes_on: impl Fn(&Reply) -> bool,
+    request: &Request,
+    context: &Context,
+) -> (usize, Reply) {
     let mut last = (0, Reply::miss());
     for (index, route) in routes.into_iter().enumerate() {
         if index > 0 {
@@ -66,7 +83,8 @@ pub(super) async fn first_answer(
         }
         let sent = last.1.sent;
         last = (index, route.call(request, context).await);
-        if !last.1.is_failed() || (last.1.sent && !request.is_repeatable()) {
+        if !last.1.is_failed() || (last.1.sent && !request.is_repeatable()) || !goes_on(&last.1) {
+            last.1.sent |= sent && last.1.is_failed();
             break;
         }
         last.1.sent |= sent;
@@ -76,7 +94,8 @@ pub(super) async fn first_answer(
 
 impl Route for Failover {
     fn describe(&self) -> String {
-        if self.on_miss { "failover on_miss" } else { "failover" }.into()
+        let on_miss = if self.on_miss { " on_miss" } else { "" };
+        format!("failover{on_miss}{}", if self.only_if_down { " only_if_down" } else { "" })
     }
 
     fn branches(&self) -> Vec<(String, &Rc<Node>)> {
@@ -99,7 +118,7 @@ impl Route for Failover {
             return Box::pin(self.write(request, context));
         }
         Box::pin(async move {
-            let (mut index, mut reply) = first_answer(&self.children, request, context).await;
+            let (mut index, mut reply) = self.ask(request, context).await;
             while self.on_miss && reply.is_miss() && index + 1 < self.children.len() {
                 index += 1;
                 let further = self.children[index].call(request, context).await;

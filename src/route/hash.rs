@@ -3,7 +3,8 @@
 use std::rc::Rc;
 
 use super::{
-    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk, fan_out, unlabelled,
+    Answer, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Walk, fan_out,
+    unlabelled,
 };
 use crate::pool::placement::{Placement, Scheme};
 use crate::protocol::{Command, Key, Request};
@@ -41,6 +42,10 @@ impl Route for Hash {
             true => Plan::call(this),
             false => self.pick(&request.key).plan(request, walk),
         }
+    }
+
+    fn choice(&self, request: &Request, _: &Origin) -> Option<&Rc<Node>> {
+        (!self.is_for_all(request)).then(|| self.pick(&request.key))
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

@@ -21,6 +21,11 @@ impl Node {
     pub async fn invalidate(&self, key: &Key, how: &Invalidation, context: &Context) -> Reply {
         let Some(context) = context.descend() else { return super::too_deep() };
         self.requests.add(1);
+        if how.passed_over {
+            self.outdate_errands(key, &context);
+        } else if self.has_errands(key, context.proxy()) {
+            Box::pin(self.wait_for_errands(key, &context)).await;
+        }
         let reply = self.route.invalidate(key, how, &context).await;
         context.proxy().changes.note(key);
         reply

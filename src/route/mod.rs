@@ -4,6 +4,8 @@
 //! on the plain path ends at one healthy server. Anything more, and any failure of a plain
 //! request, takes [`Node::call`], where each route is an ordinary async function.
 
+mod background;
+pub mod broadcast;
 mod changes;
 pub mod chunk;
 mod context;
@@ -26,7 +28,9 @@ pub mod prefix;
 mod recheck;
 pub mod replicate;
 pub mod rewrite;
+pub mod routing_prefix;
 pub mod shadow;
+pub mod spelling;
 mod state;
 pub mod switch;
 #[cfg(test)]
@@ -34,6 +38,7 @@ mod tests;
 pub mod ttl;
 pub mod warm;
 
+use std::cell::OnceCell;
 use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -64,6 +69,11 @@ pub trait Route {
     /// The plain path through this route, if it has one for the request. `this` is its node.
     fn plan(&self, this: &Rc<Node>, _request: &Request, _walk: &mut Walk<'_>) -> Plan {
         Plan::call(this)
+    }
+
+    /// The child that takes the request unchanged, if all that this route does is to choose it.
+    fn choice(&self, _request: &Request, _origin: &Origin) -> Option<&Rc<Node>> {
+        None
     }
 
     /// Whether a reply on the plain path needs nothing more from this route. Asked only of a
@@ -108,7 +118,9 @@ pub struct Traits {
     pub scripted: bool,
     /// Commands on one key may take different branches.
     pub forks: bool,
-    /// It copies items between servers by itself, on a read.
+    /// It changes the front of keys, so one stored key can have several spellings.
+    pub renames: bool,
+    /// It copies items between servers by itself, on a read or in the background.
     pub fills: bool,
     /// It can answer a read while it is planned, from a copy in the proxy.
     pub keeps_copies: bool,
@@ -128,6 +140,7 @@ impl Traits {
         self.leases |= other.leases;
         self.scripted |= other.scripted;
         self.forks |= other.forks;
+        self.renames |= other.renames;
         self.fills |= other.fills;
         self.is_shared |= other.is_shared;
         self.keeps_copies |= other.keeps_copies;
@@ -138,6 +151,7 @@ pub struct Node {
     pub route: Box<dyn Route>,
     pub traits: Traits,
     pub requests: Arc<Counter>,
+    watch: OnceCell<Box<background::Watch>>,
 }
 
 impl Node {
@@ -147,13 +161,16 @@ impl Node {
         let mut traits = Traits { zone, retries: !branches.is_empty(), ..Traits::default() };
         branches.iter().for_each(|(_, child)| traits.absorb(&child.traits));
         route.traits(&mut traits);
-        Rc::new(Self { route: Box::new(route), traits, requests })
+        Rc::new(Self { route: Box::new(route), traits, requests, watch: OnceCell::new() })
     }
 
     pub async fn call(&self, request: &Request, context: &Context) -> Reply {
         let Some(context) = context.descend() else { return too_deep() };
         // The plan has counted the way down to a reply that is being replayed.
         self.requests.add(u64::from(!context.is_replaying()));
+        if self.has_errands(&request.key, context.proxy()) {
+            Box::pin(self.wait_for_errands(&request.key, &context)).await;
+        }
         context.note_sources([request.key.hash()]);
         let reply = self.route.call(request, &context).await;
         if !request.is_read() {

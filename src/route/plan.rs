@@ -153,7 +153,7 @@ impl Node {
     #[inline]
     pub fn plan(self: &Rc<Self>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         walk.depth += 1;
-        if walk.depth > MAX_DEPTH {
+        if walk.depth > MAX_DEPTH || self.has_errands(&request.key, &walk.worker.proxy) {
             return Plan::call(self);
         }
         let mut plan = self.route.plan(self, request, walk);

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk};
+use super::{Answer, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Walk};
 use crate::logging::printable;
 use crate::meter::{Meter, Meters};
+use crate::pool::placement::after_routing_prefix;
 use crate::protocol::{Key, Request};
 
 struct Branch {
@@ -19,6 +20,8 @@ pub struct Prefix {
     /// The distinct prefix lengths, longest first: a lookup costs one probe for each at most.
     lengths: Vec<usize>,
     otherwise: Rc<Node>,
+    /// Matches what follows the key's routing prefix.
+    pub skips_routing_prefix: bool,
 }
 
 impl Prefix {
@@ -30,11 +33,13 @@ impl Prefix {
             let meter = Rc::new(meters.routes.get(&printable(&prefix)));
             (prefix.into(), Branch { child, meter })
         });
-        Self { branches: branches.collect(), lengths, otherwise }
+        Self { branches: branches.collect(), lengths, otherwise, skips_routing_prefix: false }
     }
 
     #[inline]
     fn find(&self, key: &[u8]) -> Option<(&[u8], &Branch)> {
+        let rest = self.skips_routing_prefix.then(|| after_routing_prefix(key));
+        let key = rest.flatten().unwrap_or(key);
         let found =
             self.lengths.iter().find_map(|&len| self.branches.get_key_value(key.get(..len)?));
         found.map(|(prefix, branch)| (&**prefix, branch))
@@ -43,7 +48,7 @@ impl Prefix {
 
 impl Route for Prefix {
     fn describe(&self) -> String {
-        "prefix".into()
+        if self.skips_routing_prefix { "prefix skip_routing_prefix" } else { "prefix" }.into()
     }
 
     fn branches(&self) -> Vec<(String, &Rc<Node>)> {
@@ -60,6 +65,10 @@ impl Route for Prefix {
         };
         walk.meter = Some(branch.meter.clone());
         branch.child.plan(request, walk)
+    }
+
+    fn choice(&self, request: &Request, _: &Origin) -> Option<&Rc<Node>> {
+        Some(self.find(&request.key).map_or(&self.otherwise, |(_, branch)| &branch.child))
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

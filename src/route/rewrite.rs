@@ -2,18 +2,23 @@
 
 use std::rc::Rc;
 
-use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk, unlabelled};
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, unlabelled,
+};
 use crate::logging::printable;
+use crate::pool::placement::after_routing_prefix;
 use crate::protocol::{Key, Request};
 
 pub struct Rewrite {
     pub child: Rc<Node>,
+    pub strip_routing_prefix: bool,
     pub strip: Vec<u8>,
     pub prepend: Vec<u8>,
 }
 
 impl Rewrite {
     fn key(&self, key: &Key) -> Key {
+        let key = after_routing_prefix(key).filter(|_| self.strip_routing_prefix).unwrap_or(key);
         Key::concat(&[&self.prepend, key.strip_prefix(&self.strip[..]).unwrap_or(key)])
     }
 
@@ -25,7 +30,8 @@ impl Rewrite {
 impl Route for Rewrite {
     fn describe(&self) -> String {
         format!(
-            "rewrite strip=\"{}\" prepend=\"{}\"",
+            "rewrite{} strip=\"{}\" prepend=\"{}\"",
+            if self.strip_routing_prefix { " strip_routing_prefix" } else { "" },
             printable(&self.strip),
             printable(&self.prepend)
         )
@@ -56,5 +62,9 @@ impl Route for Rewrite {
         let rewritten = self.rewritten(request);
         explanation.remark(&format!("as {}", printable(&rewritten.key)));
         self.child.explain(&rewritten, explanation);
+    }
+
+    fn traits(&self, traits: &mut Traits) {
+        traits.renames = true;
     }
 }

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
+use super::background::{Errands, Load};
 use super::changes::Changes;
 use super::flight::Flights;
 use super::overlap::Overlaps;
@@ -18,6 +19,7 @@ pub struct ProxyState {
     pub host: Arc<Host>,
     pub changes: Changes,
     pub overlaps: Overlaps,
+    pub errands: Errands,
     /// Tells this proxy's locks from those of others.
     pub(super) id: u64,
     pub(super) buckets: limit::Buckets,
@@ -35,6 +37,7 @@ impl ProxyState {
             id,
             changes: Changes::default(),
             overlaps: Overlaps::default(),
+            errands: Errands::default(),
             buckets: limit::Buckets::default(),
             near_fills: Flights::default(),
             near_reads: Sampler::default(),
@@ -51,12 +54,13 @@ pub struct WorkerState {
     pub(super) leases: lease::Waiting,
     /// How many copies wait to be checked again.
     pub(super) rechecks: std::cell::Cell<usize>,
+    pub(super) errands: Load,
 }
 
 impl WorkerState {
     pub fn new(proxy: Arc<ProxyState>) -> Rc<Self> {
-        let (servers, spares, leases, rechecks) = Default::default();
-        Rc::new(Self { proxy, servers, spares, leases, rechecks })
+        let (servers, spares, leases, rechecks, errands) = Default::default();
+        Rc::new(Self { proxy, servers, spares, leases, rechecks, errands })
     }
 
     #[inline]

@@ -71,6 +71,10 @@ impl Route for Switch {
         self.pick(request, walk.origin).1.plan(request, walk)
     }
 
+    fn choice(&self, request: &Request, origin: &Origin) -> Option<&Rc<Node>> {
+        Some(&self.pick(request, origin).1)
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(self.pick(request, &context.journey.origin).1.call(request, context))
     }

@@ -72,6 +72,7 @@ impl Client {
         }
         if self.generation != newest.generation.number {
             self.adopt(&newest);
+            pipeline.find_stems(&newest);
         }
         (newest, true)
     }

@@ -38,7 +38,7 @@ pub struct Script<'a> {
 
 const KINDS: &str = "failover failover failover replicate replicate replicate warm warm hash \
     prefix select custom command command listener shadow ttl rewrite limit fixed lease lease near \
-    near namespace namespace chunk chunk digest";
+    near namespace namespace chunk chunk digest broadcast broadcast routing_prefix";
 
 /// The traits of a route that may take a key to any of these.
 fn any_of(routes: &[Route]) -> Traits {
@@ -126,7 +126,7 @@ impl<'a> Script<'a> {
         let kind = self.next.pop().unwrap_or(self.kinds[self.rng.usize(..self.kinds.len())]);
         let (count, is_alone) = match kind {
             "failover" | "replicate" => (self.rng.usize(2..=3), false),
-            "warm" | "shadow" => (2, false),
+            "warm" | "shadow" | "broadcast" | "routing_prefix" => (2, false),
             "hash" | "prefix" | "select" => (2, is_alone),
             _ => (1, is_alone),
         };
@@ -150,7 +150,14 @@ impl<'a> Script<'a> {
         let (first, last) = (&children[0].name, &children[1].name);
         let (min_writes, option) = (self.rng.usize(1..=2), self.rng.usize(..3) == 0);
         let lua = match kind {
-            "failover" => format!("route.failover {{ {all}, on_miss = {option} }}"),
+            "broadcast" | "routing_prefix" => return self.broadcast(kind, children),
+            // One in four fails over only from a server that is down.
+            "failover" => {
+                let only_if_down = self.lines.len() % 4 == 3;
+                format!(
+                    "route.failover {{ {all}, on_miss = {option}, only_if_down = {only_if_down} }}"
+                )
+            }
             "replicate" => {
                 format!("route.replicate {{ {all}, min_writes = {min_writes}, repair = {option} }}")
             }
@@ -179,6 +186,36 @@ impl<'a> Script<'a> {
             let places: u32 = children.iter().map(|it| it.servers.count_ones()).sum();
             traits.forgets |= route.invalidates && places > route.servers.count_ones();
         }
+        route
+    }
+
+    /// Writes go to two places. Classic gets may read the second, which is written in the background.
+    fn broadcast(&mut self, kind: &str, children: &[Route]) -> Route {
+        let places = [children[0].clone(), self.apart(&children[1], "")];
+        let [first, last] = [&places[0].name, &places[1].name];
+        let (all, second) = if kind == "broadcast" {
+            (format!("route.broadcast {{ {first}, {last} }}"), last.clone())
+        } else {
+            let map = format!("{{ [\"/a/x/\"] = {first}, [\"/b/x/\"] = {last} }}");
+            let lua = format!("route.routing_prefix({map}, {{ default = \"/a/x/\" }})");
+            let regions = self.define(lua, &places).name;
+            let by = |prefix| format!("route.rewrite {{ {regions}, prepend = \"{prefix}\" }}");
+            (by("/*/x/"), by("/b/x/"))
+        };
+        let reads_second = self.rng.bool();
+        let lua = if reads_second {
+            format!(
+                "route.listener({{ second = route.command({{ get = {second} }}, {all}) }}, {all})"
+            )
+        } else {
+            all
+        };
+        let mut route = self.define(lua, &places);
+        route.traits.min_writes = places[0].traits.min_writes;
+        route.traits.copies = true;
+        // The second loses an item that the first counts or appends to, and a killed proxy's writes.
+        route.traits.forgets |= reads_second;
+        route.traits.is_local |= reads_second;
         route
     }
 

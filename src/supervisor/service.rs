@@ -73,6 +73,7 @@ impl Service {
                 self.workers.tell(|| Order::Stop);
                 sleep(Duration::from_millis(20)).await;
             }
+            generation.state.errands.finish().await;
         };
         // The last quarter is kept for the missed-write logs.
         if timeout_at(now + deadline / 4 * 3, drained).await.is_err() {

@@ -54,3 +54,14 @@ fn plans() {
     play("failover { a, route.warm { b, from = c } }", "plan delete k |  | call failover");
     play("failover { route.select(error), b }", "plan get k |  | call failover");
 }
+
+#[test]
+fn only_if_down_goes_on_from_no_other_failure() {
+    play(
+        "failover { a, b, only_if_down = true }",
+        "get k         | a get k = timeout                   | timeout (sent)
+         set k 0 0 1/x | a set ~ = timeout                   | timeout (sent)
+         set k 0 0 1/x | a set ~ = down; b set ~; a owe k +1 | ok
+         get k         | a get k = down; b get k             | hit x~",
+    );
+}

@@ -9,7 +9,8 @@
 //!
 //! A child gives the reply after the `=`. If there is none, an empty store behind it answers.
 //! `later` holds the reply back until the step `release`. A row with no step continues the one above.
-//! Commands are as on the wire, with `/` for a line's end and `#9` for nine bytes. `~` matches any text.
+//! Commands are as on the wire, with `/` for a line's end and `#9` for nine bytes. `~` matches any text,
+//! and `^` is a slash in a key.
 //!
 //! | Step | Does | Ends in |
 //! |---|---|---|
@@ -20,6 +21,7 @@
 //!
 //! A child shows an invalidation in the same words, and `+1` if it spares one place that has the write.
 
+mod broadcast;
 mod chunk;
 mod custom;
 mod digest;
@@ -39,6 +41,7 @@ mod prefix;
 mod replicate;
 mod rewrite;
 mod rig;
+mod routing_prefix;
 mod select;
 mod shadow;
 mod state;

@@ -44,7 +44,7 @@ pub fn matches(pattern: &str, text: &str) -> bool {
 
 pub fn request(text: &str) -> Request {
     let mut input = Input::default();
-    input.feed((text.replace('/', "\r\n") + "\r\n").as_bytes());
+    input.feed((text.replace('/', "\r\n").replace('^', "/") + "\r\n").as_bytes());
     match Parser::default().next(&mut input, &Unlimited) {
         Some(Frame::Request(request, _)) => request,
         _ => panic!("{text:?} is not a request"),
@@ -55,7 +55,7 @@ pub fn of_request(request: &Request) -> String {
     let mut out = Output::default();
     Encoder::default().encode(&mut out, request);
     let bytes = Vec::from_iter(out.parts().flatten().copied());
-    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "/");
+    let text = String::from_utf8_lossy(&bytes).replace('/', "^").replace("\r\n", "/");
     let text = text.strip_suffix('/').unwrap();
     // Every `mg` asks for its key back.
     text.strip_suffix(" k").filter(|_| text.starts_with("mg ")).unwrap_or(text).into()

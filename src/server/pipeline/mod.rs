@@ -157,6 +157,9 @@ impl Pipeline {
             let hot_keys = &turn.tree.worker.host().meters.hot_keys;
             hot_keys.record(&self.slots[index].request.key, Sampler::STRIDE, turn.now);
         }
+        if turn.tree.routes.all.renames {
+            self.find_stem(index, turn.tree);
+        }
         if self.slots.counts().guarded > 0 && self.must_wait(index) {
             self.queue(index, turn.tree.routes.root.clone(), None);
             return true;

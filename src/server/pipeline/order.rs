@@ -3,11 +3,14 @@
 //! Requests on the plain path do so by sharing a server connection. Any other request is
 //! *guarded*: it does not start while an earlier one on its key is unfinished, nor a later one
 //! while it is, unless both are classic reads. An `mg` counts, since the first may win the item.
+//!
+//! Keys are compared by their [stem](crate::route::spelling), so two spellings count as one key.
 
 use foldhash::HashMap;
 
 use super::Pipeline;
 use super::slots::{Slot, State};
+use crate::generation::Tree;
 
 /// Up to this many slots are searched as they are.
 const FEW: usize = 32;
@@ -15,8 +18,8 @@ const FEW: usize = 32;
 /// The keys of a deep pipeline, which spare each new key a search through all the others.
 #[derive(Default)]
 pub(super) struct Keys {
-    /// The number of the last request on each key, by its hash.
-    latest: HashMap<u64, u32>,
+    /// The number of the last request on each key, by its stem.
+    latest: HashMap<u32, u32>,
     /// That of the last one that drops a namespace, and so may be on any key.
     latest_drop: Option<u32>,
     next_number: u32,
@@ -24,9 +27,7 @@ pub(super) struct Keys {
 
 impl Slot {
     fn shares_key(&self, other: &Self) -> bool {
-        self.request.key.hash() == other.request.key.hash()
-            || self.request.is_drop()
-            || other.request.is_drop()
+        self.stem == other.stem || self.request.is_drop() || other.request.is_drop()
     }
 
     fn has_gone(&self) -> bool {
@@ -35,6 +36,22 @@ impl Slot {
 }
 
 impl Pipeline {
+    #[inline(never)]
+    pub(super) fn find_stem(&mut self, index: usize, tree: &Tree) {
+        let slot = &mut self.slots[index];
+        slot.stem = tree.routes.stem(&slot.request.key) as u32;
+    }
+
+    /// For the requests that outlive a tree, since the next may spell keys in other ways.
+    #[cold]
+    pub fn find_stems(&mut self, tree: &Tree) {
+        self.keys = None;
+        for index in 0..self.slots.len() {
+            self.find_stem(index, tree);
+            self.slots[index].is_first = false;
+        }
+    }
+
     /// Whether an earlier request on the same key is unfinished.
     #[inline(never)]
     pub(super) fn must_wait(&mut self, index: usize) -> bool {
@@ -62,7 +79,7 @@ impl Pipeline {
         for index in next.unwrap_or(0)..=last {
             let (request, number) = (&slots[index].request, slots.number(index));
             let (same_key, is_drop) =
-                (keys.latest.insert(request.key.hash(), number), request.is_drop());
+                (keys.latest.insert(slots[index].stem, number), request.is_drop());
             let mut earlier = [same_key, keys.latest_drop].into_iter().flatten();
             slots[index].is_first = !is_drop && !earlier.any(|it| slots.index_of(it) < index);
             if is_drop {

@@ -71,6 +71,8 @@ pub(super) struct Slot {
     pub is_repeat: bool,
     /// Known to share its key with no earlier request.
     pub is_first: bool,
+    /// Equal for any two keys that may be stored as one.
+    pub stem: u32,
     pub request: Request,
 }
 
@@ -152,6 +154,7 @@ impl Slots {
         self.counts.in_order += usize::from(needs_order);
         self.counts.bytes += request.value.len();
         self.queue.push_back(Slot {
+            stem: request.key.hash() as u32,
             request,
             form,
             state: State::Vacant,
