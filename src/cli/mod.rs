@@ -38,13 +38,9 @@ enum Action {
     Diff { old: PathBuf, new: PathBuf },
     /// Run route tests against in-memory pools
     Test { file: PathBuf, cases: PathBuf },
-    /// Print the equivalent of another proxy's config
-    Import { from: Peer, file: PathBuf },
-}
-
-#[derive(Clone, clap::ValueEnum)]
-enum Peer {
-    Twemproxy,
+    /// Convert another proxy's config
+    #[command(subcommand)]
+    Import(import::Peer),
 }
 
 pub fn main() -> ExitCode {
@@ -89,13 +85,7 @@ fn act(action: Action) -> Result<(), String> {
             print(&diff::describe(&old, &new))
         }
         Action::Test { file, cases } => test::run(read(&file)?, cases),
-        Action::Import { from: Peer::Twemproxy, file } => {
-            let yaml = Sources::default().read(&file)?;
-            let imported = import::twemproxy(&String::from_utf8_lossy(&yaml));
-            let imported = imported.map_err(|cause| format!("{}: {cause}", file.display()))?;
-            imported.notes.iter().for_each(|note| eprintln!("note: {note}"));
-            print(&imported.toml)
-        }
+        Action::Import(peer) => print(&import::run(peer)?),
     }
 }
 

@@ -218,12 +218,14 @@ pub struct Server {
     pub address: Text<Address>,
     pub name: Option<String>,
     pub weight: Option<f64>,
+    /// `false` exempts it from the pool's `tls`.
+    pub tls: Option<bool>,
     pub zone: Option<String>,
 }
 
 impl From<Address> for Server {
     fn from(address: Address) -> Self {
-        Self { address: Text(address), name: None, weight: None, zone: None }
+        Self { address: Text(address), name: None, weight: None, tls: None, zone: None }
     }
 }
 

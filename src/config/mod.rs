@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use document::Document;
 pub use flags::Flags;
 pub use listener::Listener;
-pub use pool::Pool;
+pub use pool::{MOST_REPLICAS, Pool};
 pub use sources::Sources;
 
 use self::file::File;

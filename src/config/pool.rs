@@ -14,7 +14,7 @@ use crate::pool::placement::Options;
 use crate::pool::{Named, Remote, Resolver, Tls};
 use crate::store;
 
-const MOST_REPLICAS: usize = 8;
+pub const MOST_REPLICAS: usize = 8;
 
 pub struct Pool {
     pub name: String,
@@ -81,7 +81,7 @@ impl Pool {
             connections: settings.connections,
             max_requests: settings.max_requests,
             max_bytes: settings.max_bytes.bytes(),
-            tls: self.tls(discovered_as.or(host))?,
+            tls: if server.tls == Some(false) { None } else { self.tls(discovered_as.or(host))? },
             credentials: self.credentials.clone(),
         })
     }
@@ -102,6 +102,8 @@ fn check_servers(pool: &file::Pool, reader: &Reader<'_>) -> Result<(), String> {
             &format!("servers.{index}"),
             "a server needs a TCP port or a Unix socket",
         )?;
+        let can_secure = entry.0.tls != Some(true) || pool.tls.is_some();
+        reader.require(can_secure, &format!("servers.{index}.tls"), "give the pool `tls = {}`")?;
     }
     Ok(())
 }

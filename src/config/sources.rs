@@ -41,7 +41,6 @@ fn fingerprint<C: std::borrow::Borrow<Content>>(contents: impl Iterator<Item = C
 
 impl Sources {
     /// Paths and contents of files that are on no disk.
-    #[cfg(test)]
     pub fn of<const N: usize>(files: [(&str, &str); N]) -> Self {
         Self(Arc::new(Mutex::new(files.map(|(path, text)| (path.into(), Ok(text.into()))).into())))
     }

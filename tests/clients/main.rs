@@ -7,6 +7,7 @@ mod access;
 mod adoption;
 mod authority;
 mod libraries;
+mod mcrouter;
 mod parting;
 mod program;
 mod server_tls;

@@ -2,10 +2,23 @@
 
 use serde_norway::{Mapping, Value};
 
+use super::super::{quote, table_key};
 use crate::net::Address;
 
-const HASHES: [&str; 7] =
-    ["fnv1a_64", "fnv1a_32", "md5", "one_at_a_time", "murmur", "crc32", "crc32a"];
+const HASHES: [&str; 12] = [
+    "fnv1a_64",
+    "fnv1a_32",
+    "fnv1_64",
+    "fnv1_32",
+    "md5",
+    "one_at_a_time",
+    "murmur",
+    "crc16",
+    "crc32",
+    "crc32a",
+    "hsieh",
+    "jenkins",
+];
 
 /// twemproxy tries a server again at every request, so the probes, which slow to eight times
 /// this, have to be frequent.
@@ -82,7 +95,10 @@ pub fn convert(name: &str, settings: Value) -> Result<Pool, String> {
         let key = scalar(key).unwrap_or_default();
         notes.push(format!("{key:?} is left out: {}", why_left_out(&key)));
     }
-    let (key, name) = (table_key(name)?, quote(name));
+    if name.is_empty() || name.contains("${") {
+        return Err("its name is empty or reads as a variable; rename it".into());
+    }
+    let (key, name) = (table_key(name), quote(name));
     let toml = format!(
         "\n[[listen]]\n{listen}name = {name}\npool = {name}\nflush_all = false\n\
          \n[pools.{key}]\n{placement}{tuning}servers = [\n{servers}]\n"
@@ -146,7 +162,7 @@ fn placement(settings: &mut Settings) -> Result<String, String> {
     }
     let hash = settings.text("hash")?.unwrap_or("fnv1a_64".into());
     if !HASHES.contains(&hash.as_str()) {
-        return Err(format!("hash {hash:?} has no equivalent; only {} do", HASHES.join(", ")));
+        return Err(format!("hash {hash:?} is not one of twemproxy's: {}", HASHES.join(", ")));
     }
     let mut toml = format!("placement = \"twemproxy-{distribution}\"\nhash = \"{hash}\"\n");
     if let Some(tag) = settings.text("hash_tag")? {
@@ -207,18 +223,4 @@ fn server(text: &str) -> Option<String> {
     let name = name.or((is_respelled && !address.ends_with(":11211")).then_some(place));
     let name = name.map(|name| format!(", name = {}", quote(name))).unwrap_or_default();
     Some(format!("  {{ address = {}{name}, weight = {weight} }},\n", quote(&address)))
-}
-
-fn table_key(name: &str) -> Result<String, String> {
-    if name.is_empty() || name.contains("${") {
-        return Err("its name is empty or reads as a variable; rename it".into());
-    }
-    let bare = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    Ok(if bare { name.into() } else { quote(name) })
-}
-
-/// A one-line TOML string in which no variable expands.
-fn quote(text: &str) -> String {
-    // TOML's basic strings are JSON's, except that they escape DEL too.
-    serde_json::Value::from(text.replace("${", "$${")).to_string().replace('\x7f', "\\u007F")
 }
