@@ -26,6 +26,7 @@ fn an_idle_proxy_sends_nothing_even_after_an_outage() {
     rig.victim().heal();
     rig.settle(&a);
     wait_until("it has seen the notice closed", || a.metric("shuntly_fleet_open_notices") == 0.0);
+    await_silence(&rig, REST);
     // Longer than its slowest beat, that for open notices.
     await_silence(&rig, 6 * PROMISED);
 }
