@@ -71,6 +71,12 @@ fn pool(pool: &Pool, reading: Option<&Reading>) -> Value {
             "bytes": stats.bytes,
             "limit_bytes": store.settings().memory,
             "evictions": stats.evictions,
+            "disk": stats.disk.map(|disk| json!({
+                "up": disk.is_up,
+                "items": disk.items,
+                "bytes": disk.bytes,
+                "limit_bytes": store.settings().dir.as_ref().and_then(|dir| dir.disk),
+            })),
         })
     });
     json!({

@@ -201,6 +201,10 @@ pub struct Embedded {
     pub max_item: Option<Text<Size<1>>>,
     pub growth_factor: Option<f64>,
     pub min_chunk: Option<Text<Size<1>>>,
+    pub dir: Option<PathBuf>,
+    pub disk: Option<Text<Size<MIB>>>,
+    pub disk_write_rate: Option<Text<Size<MIB>>>,
+    pub max_downtime: Option<Text<Span>>,
 }
 
 #[derive(Deserialize, PartialEq)]

@@ -44,6 +44,12 @@ pub struct Flags {
     /// Memory of the embedded pool; a bare number is MiB [default: 64]
     #[arg(short, long, env = "SHUNTLY_MEMORY", value_name = "SIZE")]
     pub memory: Option<Size<MIB>>,
+    /// Where the embedded pool keeps its items over a restart
+    #[arg(long, env = "SHUNTLY_DIR", value_name = "PATH")]
+    pub dir: Option<PathBuf>,
+    /// Room in that directory for items evicted from memory; a bare number is MiB
+    #[arg(long, env = "SHUNTLY_DISK", value_name = "SIZE")]
+    pub disk: Option<Size<MIB>>,
     /// How log lines are written [default: text]
     #[arg(long, env = "SHUNTLY_LOG_FORMAT", value_name = "FORMAT")]
     pub log_format: Option<Format>,
@@ -63,7 +69,15 @@ impl Flags {
             file.pools.insert("main".into(), self.pool());
         }
         if let Some(memory) = self.memory {
-            only_embedded(file)?.memory = Some(Text(memory));
+            only_embedded(file, "--memory")?.memory = Some(Text(memory));
+        }
+        if let Some(dir) = &self.dir {
+            // Unlike a path in the file, it is relative to the working directory.
+            let dir = std::path::absolute(dir).map_err(|error| format!("--dir: {error}"))?;
+            only_embedded(file, "--dir")?.dir = Some(dir);
+        }
+        if let Some(disk) = self.disk {
+            only_embedded(file, "--disk")?.disk = Some(Text(disk));
         }
         if !self.listen.is_empty() {
             file.listen = listen_on(&self.listen, std::mem::take(&mut file.listen))?;
@@ -87,12 +101,14 @@ impl Flags {
     }
 }
 
-fn only_embedded(file: &mut File) -> Result<&mut Embedded, &'static str> {
+fn only_embedded<'a>(file: &'a mut File, flag: &str) -> Result<&'a mut Embedded, String> {
     let mut embedded = file.pools.values_mut().filter_map(|pool| pool.embedded.as_mut());
     match (embedded.next(), embedded.next()) {
         (Some(only), None) => Ok(only),
-        (None, _) => Err("--memory sizes the embedded pool, and there is none; leave it out"),
-        _ => Err("--memory cannot choose among several embedded pools; size them in the file"),
+        (None, _) => {
+            Err(format!("{flag} is for the embedded pool, and there is none; leave it out"))
+        }
+        _ => Err(format!("{flag} cannot choose among several embedded pools; set it in the file")),
     }
 }
 

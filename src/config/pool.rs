@@ -1,6 +1,7 @@
 //! A `[pools.NAME]` table, checked.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -15,6 +16,8 @@ use crate::pool::{Named, Remote, Resolver, Tls};
 use crate::store;
 
 pub const MOST_REPLICAS: usize = 8;
+/// Enough for an upgrade or a reboot.
+const MAX_DOWNTIME: Duration = Duration::from_secs(600);
 
 pub struct Pool {
     pub name: String,
@@ -122,11 +125,26 @@ fn check_ranges(pool: &file::Pool, reader: &Reader<'_>) -> Result<(), String> {
 
 fn store_settings(embedded: &Embedded, reader: &Reader<'_>) -> Result<store::Settings, String> {
     let default = store::Settings::default();
+    for (key, is_given, needed, has_it) in [
+        ("disk", embedded.disk.is_some(), "dir", embedded.dir.is_some()),
+        ("max_downtime", embedded.max_downtime.is_some(), "dir", embedded.dir.is_some()),
+        ("disk_write_rate", embedded.disk_write_rate.is_some(), "disk", embedded.disk.is_some()),
+    ] {
+        reader.require(has_it || !is_given, "embedded", &format!("`{key}` needs `{needed}`"))?;
+    }
+    let is_named = embedded.dir.as_ref().is_none_or(|dir| !dir.as_os_str().is_empty());
+    reader.require(is_named, "embedded", "`dir` is empty; name a directory")?;
     let settings = store::Settings {
         memory: embedded.memory.map_or(default.memory, Text::bytes),
         max_item: embedded.max_item.map_or(default.max_item, Text::bytes),
         growth_factor: embedded.growth_factor.unwrap_or(default.growth_factor),
         min_chunk: embedded.min_chunk.map_or(default.min_chunk, Text::bytes),
+        dir: embedded.dir.as_ref().map(|dir| store::Dir {
+            path: reader.folder.join(dir),
+            disk: embedded.disk.map(Text::bytes),
+            write_rate: embedded.disk_write_rate.map(Text::bytes),
+            max_downtime: embedded.max_downtime.map_or(MAX_DOWNTIME, Text::duration),
+        }),
     };
     settings.check().map_err(|cause| reader.error("embedded", cause))?;
     Ok(settings)

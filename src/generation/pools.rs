@@ -195,7 +195,8 @@ impl<'a> PoolBuilder<'a> {
 
 impl Generation {
     pub fn descriptors(&self) -> Descriptors {
-        Descriptors::with(self.links)
+        let dirs = self.stores().filter(|(_, store)| store.settings().dir.is_some()).count();
+        Descriptors::with(self.links, dirs * store::FILES_PER_DIR)
     }
 }
 

@@ -13,21 +13,23 @@ pub struct Descriptors {
     pub limit: usize,
     /// The connections that one worker may open to servers.
     pub links: usize,
+    /// The files that stores may hold open.
+    files: usize,
 }
 
 impl Descriptors {
-    pub fn with(links: usize) -> Self {
-        Self { limit: limit(), links }
+    pub fn with(links: usize, files: usize) -> Self {
+        Self { limit: limit(), links, files }
     }
 
     /// What this many workers take before the first client.
     pub fn needed(&self, workers: usize) -> usize {
-        OWN + workers * (PER_WORKER + self.links)
+        OWN + self.files + workers * (PER_WORKER + self.links)
     }
 
     /// How many workers leave half of the limit to clients. It may be none.
     pub fn most_workers(&self) -> usize {
-        (self.limit / 2).saturating_sub(OWN) / (PER_WORKER + self.links)
+        (self.limit / 2).saturating_sub(OWN + self.files) / (PER_WORKER + self.links)
     }
 
     pub fn most_clients(&self, workers: usize) -> usize {

@@ -27,11 +27,7 @@ impl Endpoint {
     }
 
     pub fn embedded(store: Arc<Store>) -> Arc<Self> {
-        Arc::new(Self::Embedded(Arc::new(Embedded {
-            store,
-            tier: None,
-            unplugged: AtomicBool::new(false),
-        })))
+        Arc::new(Self::Embedded(Arc::new(Embedded { store, unplugged: AtomicBool::new(false) })))
     }
 }
 

@@ -31,6 +31,7 @@ use std::time::Duration;
 pub use descriptors::Descriptors;
 #[cfg(test)]
 pub use dial::{Dialling, Network};
+pub use embedded::disk;
 pub use endpoint::{Endpoint, Named, Remote, Tls};
 pub use health::{Health, Policy, Rejoin};
 pub use host::Host;

@@ -140,7 +140,7 @@ impl Server {
     pub(super) async fn exchange_flush(&self, delay: i32) -> Reply {
         let link = match &self.way {
             Way::Remote { flusher, .. } => flusher,
-            Way::Local(local) if local.is_plugged() => return local.flush(delay),
+            Way::Local(local) if local.is_plugged() => return local.flush(delay).await,
             Way::Local(_) => return self.unplugged(),
         };
         let mailbox = Rc::default();

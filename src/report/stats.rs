@@ -70,6 +70,10 @@ fn general(lines: &mut Lines, proxy: &Proxy, generation: &Generation, stores: &[
     lines.add("bytes", sum(stores, |it| it.bytes));
     lines.add("curr_items", sum(stores, |it| it.curr_items));
     lines.add("hash_bytes", sum(stores, |it| it.hash_bytes));
+    if stores.iter().any(|it| it.disk.is_some()) {
+        lines.add("disk_items", sum(stores, |it| it.disk.map_or(0, |disk| disk.items)));
+        lines.add("disk_bytes", sum(stores, |it| it.disk.map_or(0, |disk| disk.bytes)));
+    }
     let baseline = proxy.stats_baseline.lock();
     for (name, total) in counters(meters, stores) {
         lines.add(name, total.saturating_sub(baseline.get(name).copied().unwrap_or(0)));

@@ -27,7 +27,7 @@ impl Session {
             Control::Version if is_binary(form) => Reply::text(VERSION),
             Control::Version => Reply::text(&format!("VERSION {VERSION}\r\n")),
             Control::Stats(argument) => stats::answer(&argument, turn.proxy),
-            Control::Metadump => return self.phase = Phase::Dumping(Box::default()),
+            Control::Metadump => return self.phase = Phase::Dumping(Default::default()),
             Control::Mechanisms | Control::Authenticate(_) if self.listener.users.is_none() => {
                 Reply::error("ERROR")
             }

@@ -7,14 +7,14 @@ use super::pipeline::{Pipeline, Turn};
 use crate::buffer::{Input, LARGE};
 use crate::clock::Time;
 use crate::config::Listener;
-use crate::protocol::{Control, Form, Frame, Parser};
+use crate::protocol::{Control, Form, Frame, Parser, Reply};
 use crate::report::Dump;
 
 pub enum Phase {
     Serving,
     /// Starts nothing until every earlier request is answered, and then this command first.
     Draining(Option<Box<(Control, Form)>>),
-    Dumping(Box<Dump>),
+    Dumping(Dump),
     /// Writes what is owed and closes.
     Closing,
 }
@@ -137,11 +137,13 @@ impl Session {
         }
         match std::mem::replace(&mut self.phase, Phase::Serving) {
             Phase::Draining(Some(command)) => self.control(command.0, command.1, pipeline, turn),
-            Phase::Dumping(dump) => {
-                let (lines, rest) = dump.step(&turn.tree.generation, turn.now);
-                pipeline.answer(lines, Form::default(), turn.now);
-                self.phase = rest.map_or(Phase::Serving, |rest| Phase::Dumping(rest.into()));
-            }
+            Phase::Dumping(dump) => match dump.step(&turn.tree.generation) {
+                Some(lines) => {
+                    pipeline.answer_later(lines, Form::default(), turn.now);
+                    self.phase = Phase::Dumping(dump);
+                }
+                None => pipeline.answer(Reply::text("END\r\n"), Form::default(), turn.now),
+            },
             _ => {}
         }
         Pause::Again

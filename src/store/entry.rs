@@ -3,6 +3,8 @@
 //! Everything done through one entry is atomic. A thread must drop its entry before it makes any
 //! other call on the store, which might need the same lock.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use parking_lot::MutexGuard;
 
 use super::Store;
@@ -13,17 +15,17 @@ use super::shard::Shard;
 use crate::buffer::{Buf, Bytes};
 
 pub struct Entry<'a> {
-    store: &'a Store,
-    shard: MutexGuard<'a, Shard>,
-    key: &'a [u8],
-    hash: Hash,
-    now: u32,
-    chunk: Option<Chunk>,
+    pub(super) store: &'a Store,
+    pub(super) shard: MutexGuard<'a, Shard>,
+    pub(super) key: &'a [u8],
+    pub(super) hash: Hash,
+    pub(super) now: u32,
+    pub(super) chunk: Option<Chunk>,
 }
 
 impl<'a> Entry<'a> {
     pub(super) fn new(store: &'a Store, key: &'a [u8], now: u32) -> Self {
-        let hash = Hash::new(key, store.seed);
+        let hash = Hash::new(key, store.seed.load(Relaxed));
         let mut shard = store.lock(hash.shard(store.shards.len()), now);
         let chunk = shard.find(hash, key, now);
         Self { store, shard, key, hash, now, chunk }
@@ -62,6 +64,7 @@ impl<'a> Entry<'a> {
     /// Takes `expires`, `cas`, `stale` and `token_sent` from `item`, if the key is present.
     pub fn update(&mut self, item: &Item) {
         let Some(chunk) = self.chunk else { return };
+        self.forget_record();
         let shard = &mut *self.shard;
         if shard.arena.tag(chunk).can_hold_cas(item.cas) {
             shard.arena.update(chunk, item);
@@ -97,11 +100,13 @@ impl<'a> Entry<'a> {
         if !self.store.fits(self.key.len(), len) {
             return self.remove();
         }
+        self.forget_record();
         let (key, item) = ((self.hash, self.key), Item { len, ..*item });
         self.chunk = self.shard.put(key, self.chunk, &item, value, self.now);
     }
 
     pub fn remove(&mut self) {
+        self.forget_record();
         if let Some(chunk) = self.chunk.take() {
             self.shard.retire(self.hash, chunk);
         }

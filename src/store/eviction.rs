@@ -69,6 +69,20 @@ impl Queues {
         }
     }
 
+    /// The bytes in probation and in the main queue.
+    pub fn bytes(&self) -> [usize; 2] {
+        [self.probation.bytes, self.main.bytes]
+    }
+
+    /// Sends a queue's oldest item to its back. This visits the items without holding a place.
+    pub fn rotate(&mut self, arena: &mut Arena, in_main: bool) -> Option<Chunk> {
+        let list = if in_main { &mut self.main.list } else { &mut self.probation.list };
+        let chunk = list.oldest?;
+        list.unlink(arena, chunk);
+        list.push(arena, chunk);
+        Some(chunk)
+    }
+
     /// The longer idle time of the two items next in line.
     pub fn age(&self, arena: &Arena, now: u32) -> u32 {
         let idle = |queue: &Queue| Some(arena.idle_seconds(queue.list.oldest?, now));

@@ -27,6 +27,15 @@ impl Hash {
         ((self.0 >> 40) as usize * shards) >> 24
     }
 
+    /// What the files keep of it.
+    pub fn fingerprint(self) -> u64 {
+        self.0 >> 24
+    }
+
+    pub fn shard_of(fingerprint: u64, shards: usize) -> usize {
+        Self(fingerprint << 24).shard(shards)
+    }
+
     /// The key's place in a listing. Each bucket is one run of places, whatever the table's size.
     pub fn place(self) -> u32 {
         (self.0 as u32).reverse_bits()
@@ -38,7 +47,7 @@ impl Hash {
 }
 
 pub struct Index {
-    seed: u64,
+    pub seed: u64,
     page_shift: u32,
     pages: Vec<Page>,
     buckets: usize,

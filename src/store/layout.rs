@@ -17,6 +17,8 @@ const EXPIRES: usize = 16;
 const LAST_ACCESS: usize = 20;
 const CAS: usize = 24;
 const KEY: usize = 28;
+/// The top bit of `last_access`.
+const TRANSIENT: u32 = 1 << 31;
 const SPLIT_BYTES: usize = 12;
 
 /// What is known about an item besides its key and value.
@@ -32,6 +34,8 @@ pub struct Item {
     pub stale: bool,
     pub token_sent: bool,
     pub base64_key: bool,
+    /// It means something only to this process, so it never goes to disk.
+    pub transient: bool,
 }
 
 /// A chunk's first word: 8 bits of key length, 7 flags, 2 bits of credit, 15 of value length.
@@ -145,11 +149,12 @@ impl Arena {
     }
 
     pub fn idle_seconds(&self, chunk: Chunk, now: u32) -> u32 {
-        now.saturating_sub(self.word(chunk.offset() + LAST_ACCESS))
+        now.saturating_sub(self.word(chunk.offset() + LAST_ACCESS) & !TRANSIENT)
     }
 
     pub fn set_last_access(&mut self, chunk: Chunk, now: u32) {
-        self.set_word(chunk.offset() + LAST_ACCESS, now);
+        let at = chunk.offset() + LAST_ACCESS;
+        self.set_word(at, self.word(at) & TRANSIENT | now);
     }
 
     /// Bytes of header, key and value together.
@@ -200,7 +205,8 @@ impl Arena {
             expires: self.expires(chunk),
             cas: u64::from(cas_high) << 32 | u64::from(self.word(start + CAS)),
             len: self.value_len(chunk),
-            last_access: self.word(start + LAST_ACCESS),
+            last_access: self.word(start + LAST_ACCESS) & !TRANSIENT,
+            transient: self.word(start + LAST_ACCESS) & TRANSIENT != 0,
             fetched: tag.has(Tag::FETCHED),
             stale: tag.has(Tag::STALE),
             token_sent: tag.has(Tag::TOKEN_SENT),
@@ -220,7 +226,10 @@ impl Arena {
         let start = chunk.offset();
         self.set_tag(chunk, tag);
         self.update(chunk, item);
-        self.set_last_access(chunk, item.last_access);
+        self.set_word(
+            start + LAST_ACCESS,
+            item.last_access | (TRANSIENT * u32::from(item.transient)),
+        );
         self.bytes_mut(start + KEY, key.len()).copy_from_slice(key);
         if tag.has(Tag::HAS_FLAGS) {
             self.set_word(start + tag.flags_at(), item.flags);

@@ -5,6 +5,7 @@
 //! monotonic seconds, and expiry times are on the same scale.
 
 mod arena;
+mod disk;
 mod entry;
 mod eviction;
 mod expiry;
@@ -16,21 +17,28 @@ mod shard;
 mod slabs;
 mod stats;
 #[cfg(test)]
-mod tests;
+pub mod tests;
+#[cfg(fuzzing)]
+pub mod tests {
+    pub mod checks;
+    mod fake;
+}
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
+pub use disk::{FILES_PER_DIR, Fetched, Folder, Log, Moment, Place};
 pub use entry::Entry;
 use index::Hash;
 pub use layout::Item;
 use layout::MAX_KEY_BYTES;
 use settings::Geometry;
-pub use settings::Settings;
+pub use settings::{Dir, Settings};
 use shard::Shard;
-pub use stats::{ClassStats, Stats};
+pub use stats::{ClassStats, DiskStats, Stats};
 
 /// What memcached adds to a key and value. Counting the same makes the same items too large.
 const MEMCACHED_OVERHEAD: usize = 59;
@@ -44,7 +52,9 @@ const CAS_BLOCK: u64 = 4096;
 
 pub struct Store {
     settings: Settings,
-    seed: u64,
+    /// Replaced by the one in `dir`, before the first request.
+    seed: AtomicU64,
+    log: OnceLock<Arc<Log>>,
     shards: Box<[Mutex<Shard>]>,
     next_cas: AtomicU64,
     next_to_maintain: AtomicUsize,
@@ -73,7 +83,8 @@ impl Store {
             })?;
         Ok(Self {
             settings,
-            seed,
+            seed: seed.into(),
+            log: OnceLock::new(),
             shards,
             next_cas: AtomicU64::new(1),
             next_to_maintain: AtomicUsize::new(0),
@@ -95,7 +106,7 @@ impl Store {
     pub fn prefetch<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
         let (mut wanted, mut count) = ([(Hash::new(b"", 0), &b""[..]); PREFETCH_KEYS], 0);
         for (place, key) in wanted.iter_mut().zip(keys) {
-            (*place, count) = ((Hash::new(key, self.seed), key), count + 1);
+            (*place, count) = ((Hash::new(key, self.seed.load(Relaxed)), key), count + 1);
         }
         for step in 0..PREFETCH_STEPS {
             for index in 0..std::mem::take(&mut count) {
@@ -119,6 +130,7 @@ impl Store {
         for n in 0..self.shards.len() {
             let mut shard = self.lock(n, now);
             shard.flush_at = Some(at);
+            self.log().inspect(|log| log.schedule_flush(n, at));
             shard.flush_if_due(now);
         }
     }
@@ -148,7 +160,10 @@ impl Store {
         let arena = &shard.arena;
         let place = (0..BUCKETS_PER_SCAN).try_fold(cursor.place, |place, _| {
             shard.index.list(arena, place, |chunk| {
-                if !arena.is_expired(chunk, now) {
+                let has_record =
+                    |shelf: &disk::Shelf| shelf.has(arena, shard.index.hash_of(arena, chunk));
+                if !arena.is_expired(chunk, now) && !shard.shelf.as_deref().is_some_and(has_record)
+                {
                     let id = shard.slabs.class_of(chunk) + 1;
                     visit(arena.key(chunk), &arena.item(chunk), id);
                 }
@@ -163,9 +178,9 @@ impl Store {
 
     pub fn stats(&self) -> Stats {
         let now = self.maintained_at.load(Relaxed);
-        let mut stats = Stats::default();
+        let mut stats = Stats { disk: self.log().map(|log| log.stats()), ..Stats::default() };
         for shard in &self.shards {
-            stats.add(&shard.lock(), now);
+            stats.add(&mut shard.lock(), now);
         }
         stats.finish()
     }

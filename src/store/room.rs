@@ -115,12 +115,14 @@ impl Shard {
             return Some(());
         }
         let tag = self.arena.tag(chunk);
-        let counters = &mut self.counters.classes[self.slabs.class_of(chunk)];
-        counters.evicted += 1;
-        counters.evicted_nonzero += u64::from(self.arena.expires(chunk) != 0);
-        counters.evicted_unfetched += u64::from(!tag.has(Tag::FETCHED));
-        counters.evicted_time = self.arena.idle_seconds(chunk, now).into();
         let hash = self.index.hash_of(&self.arena, chunk);
+        if !self.demote(hash, chunk, now) {
+            let counters = &mut self.counters.classes[self.slabs.class_of(chunk)];
+            counters.evicted += 1;
+            counters.evicted_nonzero += u64::from(self.arena.expires(chunk) != 0);
+            counters.evicted_unfetched += u64::from(!tag.has(Tag::FETCHED));
+            counters.evicted_time = self.arena.idle_seconds(chunk, now).into();
+        }
         // An item that ran out of credit in the main queue has had its chance.
         if !tag.has(Tag::IN_MAIN) || tag.credit() > 0 {
             self.index.leave_ghost(&mut self.arena, hash);

@@ -2,6 +2,9 @@
 //!
 //! Settings that pass `check` give every shard room for its index and one item of `max_item`.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use super::arena::ALIGN;
 
 const KIB: usize = 1 << 10;
@@ -13,6 +16,8 @@ const MIN_SHARD_BYTES: usize = 16 * MIB;
 const HUGE_PAGES_FROM: usize = 256 * MIB;
 /// Keeps each shard within the 16 GiB that a chunk handle can address.
 const MAX_MEMORY: u64 = 1 << 40;
+/// Keeps the log well within the span of positions that a slot can tell apart.
+const MAX_DISK: u64 = 1 << 40;
 /// Bounds the work of sweeping or vacating a page, and lets an inline length fit 15 bits.
 const MAX_PAGE_BYTES: usize = 32 * KIB;
 /// What the tables outside the arena spend on a page: its class, expiry and list entries.
@@ -28,17 +33,31 @@ pub struct Settings {
     pub growth_factor: f64,
     /// Bytes in the smallest chunk, header included.
     pub min_chunk: usize,
+    pub dir: Option<Dir>,
+}
+
+/// Where the store keeps files, and how.
+#[derive(Clone, PartialEq, Debug)]
+pub struct Dir {
+    pub path: PathBuf,
+    /// Bytes in all the files. Without it, they only carry the items over a restart.
+    pub disk: Option<usize>,
+    /// Bytes of evicted items to write in a second.
+    pub write_rate: Option<usize>,
+    pub max_downtime: Duration,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { memory: 64 * MIB, max_item: MIB, growth_factor: 1.05, min_chunk: 48 }
+        Self { memory: 64 * MIB, max_item: MIB, growth_factor: 1.05, min_chunk: 48, dir: None }
     }
 }
 
 impl Settings {
     pub fn check(&self) -> Result<(), String> {
-        let Self { memory, max_item, growth_factor, min_chunk } = *self;
+        let Self { memory, max_item, growth_factor, min_chunk, .. } = *self;
+        let (disk, write_rate) =
+            self.dir.as_ref().map_or((None, None), |it| (it.disk, it.write_rate));
         let problem = if memory < MIB || memory as u64 > MAX_MEMORY {
             format!("memory is {memory} bytes; set it between 1MiB and 1024GiB")
         } else if !(KIB..=128 * MIB).contains(&max_item) {
@@ -52,6 +71,10 @@ impl Settings {
             format!("growth_factor is {growth_factor}; set it between 1.01 and 4")
         } else if !(32..=KIB).contains(&min_chunk) {
             format!("min_chunk is {min_chunk} bytes; set it between 32 and 1024")
+        } else if let Some(disk) = disk.filter(|it| *it < MIB || *it as u64 > MAX_DISK) {
+            format!("disk is {disk} bytes; set it between 1MiB and 1024GiB")
+        } else if let Some(rate) = write_rate.filter(|it| *it < KIB || *it as u64 > MAX_MEMORY) {
+            format!("disk_write_rate is {rate} bytes; set it between 1KiB and 1024GiB")
         } else {
             return Ok(());
         };

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::{io, iter, mem};
 
 use super::arena::{Arena, Chunk, LINK_BYTES, List};
+use super::disk::Shelf;
 use super::eviction::Queues;
 use super::expiry::Expiry;
 use super::index::{Hash, Index};
@@ -32,6 +33,7 @@ pub struct Shard {
     /// What is left of the block of CAS values that it last took from the store.
     pub cas_block: Range<u64>,
     pub flush_at: Option<u32>,
+    pub shelf: Option<Box<Shelf>>,
 }
 
 impl Shard {
@@ -46,6 +48,7 @@ impl Shard {
             unfinished: List::default(),
             cas_block: 0..0,
             flush_at: None,
+            shelf: None,
         })
     }
 
@@ -57,6 +60,7 @@ impl Shard {
             self.expiry.clear();
             self.queues = Queues::default();
             self.counters.clear_contents();
+            self.shelf.iter_mut().for_each(|shelf| shelf.flushed());
         }
     }
 
@@ -98,6 +102,7 @@ impl Shard {
             None => (self.index.take_ghost(&mut self.arena, hash), 0),
         };
         self.queues.begin_write();
+        self.fit_slots(0, now);
         if self.index.needs_page() {
             let page = self.allocate_page(now)?;
             self.index.add_page(page);
@@ -130,7 +135,10 @@ impl Shard {
         let counters = &mut self.counters.classes[self.slabs.class_of(chunk)];
         counters.reclaimed += 1;
         counters.expired_unfetched += u64::from(!self.arena.tag(chunk).has(Tag::FETCHED));
-        self.retire(self.index.hash_of(&self.arena, chunk), chunk);
+        let hash = self.index.hash_of(&self.arena, chunk);
+        // Its record has expired with it, and would only be read in vain.
+        self.shelf.iter_mut().for_each(|shelf| shelf.forget(&mut self.arena, hash));
+        self.retire(hash, chunk);
     }
 
     pub fn remove(&mut self, hash: Hash, chunk: Chunk) {

@@ -23,6 +23,27 @@ pub struct Stats {
     pub total_malloced: u64,
     /// The classes that hold a page or have lost an item, by rising id.
     pub classes: Vec<ClassStats>,
+    /// Present once a `dir` has been opened.
+    pub disk: Option<DiskStats>,
+}
+
+#[derive(Clone, Copy, Default, Debug)]
+pub struct DiskStats {
+    pub is_up: bool,
+    /// Those that are not in memory too. They count in `curr_items`.
+    pub items: u64,
+    pub bytes: u64,
+    pub index_bytes: u64,
+    /// Items lost to make room. They count in `evictions`.
+    pub evictions: u64,
+    pub hits: u64,
+    pub waited_reads: u64,
+    pub damaged: u64,
+    pub items_written: u64,
+    pub bytes_written: u64,
+    /// Evicted items that were not written, for each of two reasons.
+    pub over_budget: u64,
+    pub behind: u64,
 }
 
 /// A split item counts in the class of its header; its pieces count as chunks of their own classes.
@@ -86,7 +107,16 @@ impl Counters {
 }
 
 impl Stats {
-    pub(super) fn add(&mut self, shard: &Shard, now: u32) {
+    pub(super) fn add(&mut self, shard: &mut Shard, now: u32) {
+        if let Some((disk, shelf)) = self.disk.as_mut().zip(shard.shelf.as_mut()) {
+            let (items, evictions, index_bytes) = shelf.figures();
+            disk.items += items;
+            disk.evictions += evictions;
+            disk.index_bytes += index_bytes;
+            self.curr_items += items;
+            self.evictions += evictions;
+            self.hash_bytes += index_bytes;
+        }
         self.total_items += shard.counters.total_items;
         self.slabs_moved += shard.counters.slabs_moved;
         self.hash_bytes += shard.index.bytes() as u64;

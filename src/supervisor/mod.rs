@@ -4,6 +4,7 @@ mod members;
 mod reload;
 mod service;
 mod stop;
+mod stores;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -133,6 +134,7 @@ impl Supervisor {
             members,
             watched: config.sources.clone(),
         };
+        let locked = stores::Locked::new(&generation)?;
         let bound = supervisor.bind(&config)?;
         if let Some(address) = &config.admin {
             supervisor.open_admin_port(address)?;
@@ -144,6 +146,8 @@ impl Supervisor {
             );
         }
         generation.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        stores::warn_of_memory(&generation);
+        locked.open(&generation);
         supervisor.listen(&generation, bound);
         proxy.ready.store(true, Relaxed);
         let _ = sd_notify::notify(&[NotifyState::Ready]);

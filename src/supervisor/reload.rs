@@ -8,7 +8,7 @@ use std::sync::Arc;
 use sd_notify::NotifyState;
 use tokio::task::{spawn_blocking, spawn_local};
 
-use super::{Supervisor, Task, warn_of_descriptors};
+use super::{Supervisor, Task, stores, warn_of_descriptors};
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Discovered, Generation};
 use crate::logging::limited;
@@ -100,10 +100,15 @@ impl Supervisor {
             move || Generation::build(state, config, Some(&previous), &found, Backing::Real);
         let generation = off_thread(build).await?;
         let bound = self.bind(&generation.config)?;
-        let replaced = self.service.replace(&generation).await;
+        let (locked, new) = (stores::Locked::new(&generation)?, generation.clone());
+        let previous = self.proxy.current.load_full();
+        let open = async { spawn_blocking(move || locked.open(&new)).await };
+        let replaced = self.service.replace_after(&generation, open).await;
         if replaced.is_ok() {
+            stores::discard_removed(&previous, &generation);
             self.listen(&generation, bound);
         }
+        drop(previous);
         sys::give_back();
         replaced
     }

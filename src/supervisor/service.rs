@@ -40,9 +40,20 @@ impl Service {
     }
 
     /// Has every worker build the generation's tree, and publishes it only if all succeed.
+    #[cfg(test)]
     pub async fn replace(&self, generation: &Arc<Generation>) -> Result<(), String> {
+        self.replace_after(generation, async {}).await
+    }
+
+    /// `last` runs once nothing can fail, and before any request meets the generation.
+    pub async fn replace_after(
+        &self,
+        generation: &Arc<Generation>,
+        last: impl Future,
+    ) -> Result<(), String> {
         let prepared = self.workers.prepare(generation).await;
         if prepared.is_ok() {
+            last.await;
             self.publish(generation, Some(&self.proxy.current.load_full()));
         }
         self.workers.tell(|| Order::Settle);

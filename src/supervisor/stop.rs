@@ -21,5 +21,6 @@ impl Supervisor {
         // Lets the listeners' tasks end, and so remove their socket files.
         sleep(Duration::from_millis(1)).await;
         self.service.stop().await;
+        super::stores::save(&self.proxy.current.load_full()).await;
     }
 }

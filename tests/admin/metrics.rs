@@ -27,7 +27,7 @@ fn full_page() -> (Proxy, String) {
         local counted = route.select(function() seen:add(); return pools.main end)
         return route.prefix({ ['q"'] = pools.main, ['q\\"'] = pools.main, ['b\\'] = pools.main,
                               ['b\\\\'] = pools.main, ['\255'] = pools.main, ['\254'] = pools.main }, counted)"#;
-    let proxy = Proxy::start(EMBEDDED, routes);
+    let proxy = Proxy::start("[pools.main]\nembedded = { dir = 'store', disk = 8 }\n", routes);
     let mut client = proxy.client();
     client.set("private-key", "v");
     client.send(b"get q\" q\\\" b\\ b\\\\ \xff \xfe\r\n");

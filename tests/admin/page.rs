@@ -94,4 +94,9 @@ fn shows_reloads(browser: &Browser, proxy: &Proxy, server: &Memcached) {
     browser.wait_for("#hot-keys", "Switched off");
     browser.wait_for(".notice.warn pre", "threads");
     assert!(browser.texts(".notice.bad").is_empty());
+    let disks = "[pools.deep]\nembedded = { dir = 'deep', disk = 8 }\n\
+                 [pools.lost]\nembedded = { dir = 'routes.lua' }\n";
+    proxy.write("shuntly.toml", &format!("routes = \"routes.lua\"\n{config}\n{disks}"));
+    browser.wait_for("#pools", "0 of them on disk");
+    browser.wait_for("#pools .pill.bad", "disk given up");
 }

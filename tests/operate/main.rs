@@ -7,6 +7,7 @@ mod commands;
 mod deploy;
 mod descriptors;
 mod discovery;
+mod disk;
 mod layers;
 mod load;
 mod manual;

@@ -1,7 +1,7 @@
 //! The series of an embedded pool, whole and by size class.
 
 use super::exposition::{Exposition, Labels};
-use crate::store::{ClassStats, Store};
+use crate::store::{ClassStats, DiskStats, Store};
 
 pub fn report(out: &Exposition, pool: &str, store: &Store) {
     let (stats, labels) = (store.stats(), [("pool", pool)]);
@@ -20,7 +20,7 @@ pub fn report(out: &Exposition, pool: &str, store: &Store) {
     }
     for (name, total, help) in [
         ("shuntly_store_writes_total", stats.total_items, "Items stored."),
-        ("shuntly_store_evictions_total", stats.evictions, "Proxy items removed to make room."),
+        ("shuntly_store_evictions_total", stats.evictions, "Live items removed to make room."),
         (
             "shuntly_store_unfetched_evictions_total",
             stats.evicted_unfetched,
@@ -36,11 +36,41 @@ pub fn report(out: &Exposition, pool: &str, store: &Store) {
     ] {
         out.counter(name, &labels, total, help);
     }
+    if let Some((disk, dir)) = stats.disk.zip(store.settings().dir.as_ref()) {
+        report_disk(out, pool, &disk, dir.disk.unwrap_or(0));
+    }
     for class in &stats.classes {
         let id = class.id.to_string();
         let labels = [("pool", pool), ("class", id.as_str())];
         class_gauges(out, &labels, class);
         class_counters(out, &labels, class);
+    }
+}
+
+fn report_disk(out: &Exposition, pool: &str, disk: &DiskStats, limit: usize) {
+    let labels = [("pool", pool)];
+    for (name, value, help) in [
+        ("shuntly_store_disk_up", disk.is_up.into(), "0 once the disk has been given up."),
+        ("shuntly_store_disk_items", disk.items, "Items that are on disk and not in memory."),
+        ("shuntly_store_disk_bytes", disk.bytes, "Size of the files."),
+        ("shuntly_store_disk_limit_bytes", limit as u64, "The store's disk setting."),
+        ("shuntly_store_disk_index_bytes", disk.index_bytes, "Memory of the disk's index."),
+    ] {
+        out.gauge(name, &labels, value, help);
+    }
+    for (name, total, help) in [
+        ("shuntly_store_disk_hits_total", disk.hits, "Items read back for a request."),
+        ("shuntly_store_disk_waits_total", disk.waited_reads, "Reads left to another thread."),
+        ("shuntly_store_disk_writes_total", disk.items_written, "Evicted items written."),
+        ("shuntly_store_disk_written_bytes_total", disk.bytes_written, "Bytes written to files."),
+        ("shuntly_store_disk_evictions_total", disk.evictions, "Items dropped to make room."),
+        ("shuntly_store_disk_damaged_total", disk.damaged, "Items that failed their checksum."),
+    ] {
+        out.counter(name, &labels, total, help);
+    }
+    for (reason, total) in [("budget", disk.over_budget), ("behind", disk.behind)] {
+        let (labels, help) = ([("pool", pool), ("reason", reason)], "Evicted items not written.");
+        out.counter("shuntly_store_disk_skipped_total", &labels, total, help);
     }
 }
 

@@ -6,7 +6,7 @@ import { bytes, count, latency, percent, span } from "./format.js";
 import { card } from "./plot.js";
 import { Rates } from "./status.js";
 
-/** @import { Pool, Route, Server, Status } from "./status.js" */
+/** @import { Disk, Pool, Route, Server, Status } from "./status.js" */
 
 const REFRESH_MS = 2000;
 /** Rates need two readings, so the second comes soon. */
@@ -145,6 +145,16 @@ function routes({ routes: root, config }, rates) {
 }
 
 /**
+ * @param {Disk} disk
+ * @returns {Element}
+ */
+function disk({ up, items, bytes: used, limit_bytes: limit }) {
+  if (!up) return make("p", make("span.pill.bad", "disk given up"));
+  if (limit === null) return make("p.quiet", "Its items are saved when it stops.");
+  return make("div.store", `${count(items)} of them on disk · ${bytes(used)} of ${bytes(limit)}`, bar(used / limit));
+}
+
+/**
  * @param {Pool} pool
  * @param {Rates} rates
  * @returns {Element}
@@ -166,7 +176,7 @@ function pool({ name, replicas, warming, requests, servers, store }, rates) {
     const evictions = count(rates.of(`evictions ${name}`, store.evictions));
     const held = `${count(store.items)} items · ${bytes(store.bytes)} of ${bytes(store.limit_bytes)}`;
     const use = make("div.store", `${held} · ${evictions} evictions/s`, bar(store.bytes / store.limit_bytes));
-    return make("section", title, use);
+    return make("section", title, use, store.disk && disk(store.disk));
   }
   if (servers.length === 0) return make("section", title, make("p.quiet", "No server has been discovered yet."));
   const head = ["Server", "State", "Requests/s", "Errors", "Owed keys"].map((it) => make("th", it));

@@ -28,7 +28,15 @@
  * @property {boolean} warming
  * @property {Record<string, number>} requests By result.
  * @property {Server[]} servers
- * @property {{ items: number, bytes: number, limit_bytes: number, evictions: number } | null} store
+ * @property {{ items: number, bytes: number, limit_bytes: number, evictions: number, disk: Disk | null } | null} store
+ */
+
+/**
+ * @typedef {object} Disk
+ * @property {boolean} up
+ * @property {number} items
+ * @property {number} bytes
+ * @property {number | null} limit_bytes
  */
 
 /**

@@ -13,7 +13,7 @@ const LONG_AGO: u32 = 1;
 
 #[inline]
 pub fn execute(
-    entry: Entry<'_>,
+    entry: &mut Entry<'_>,
     store: &Store,
     request: &Request,
     now: u32,
@@ -48,7 +48,7 @@ fn expiry(ttl: i32, now: u32, clock: &Clock) -> u32 {
 }
 
 struct Run<'a, 'e> {
-    entry: Entry<'e>,
+    entry: &'a mut Entry<'e>,
     store: &'a Store,
     request: &'a Request,
     now: u32,

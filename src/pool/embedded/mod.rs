@@ -1,6 +1,7 @@
-//! An embedded store as a server. It answers at once, unless the item lies in a slower [`Tier`].
+//! An embedded store as a server. It answers at once, unless it has to wait for its disk.
 
 mod commands;
+pub mod disk;
 #[cfg(test)]
 mod tests;
 
@@ -12,27 +13,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use foldhash::HashMap;
-use futures_util::future::LocalBoxFuture;
 
 use super::Mailbox;
 use crate::clock::{Clock, Time};
-use crate::protocol::{Key, Reply, Request};
-use crate::store::{Entry, PREFETCH_KEYS, Store};
-
-/// Ends when the request may be tried again.
-pub type Later = LocalBoxFuture<'static, ()>;
-
-/// Where items can lie besides memory.
-pub trait Tier: Send + Sync {
-    /// Asked, with the key's shard locked, about an item that memory lacks. `None` lets the request
-    /// run as it is.
-    fn fetch(&self, request: &Request) -> Option<Later>;
-}
+use crate::protocol::{Cause, Command, Key, Reply, Request};
+use crate::store::{Entry, Fetched, Log, PREFETCH_KEYS, Place, Store};
 
 /// Shared by all threads.
 pub struct Embedded {
     pub store: Arc<Store>,
-    pub tier: Option<Box<dyn Tier>>,
     /// Lets a route test take the store down.
     pub unplugged: AtomicBool,
 }
@@ -57,11 +46,19 @@ struct Parked {
     number: u32,
 }
 
+/// What a request waits for.
+enum Wait {
+    /// It cannot run until this has been read.
+    Read(Place),
+    /// It has run, and its reply must not leave before this ticket is committed.
+    Commit(u64, Box<Reply>),
+}
+
 /// One thread's way to reach an embedded store.
 pub(super) struct Local {
     embedded: Arc<Embedded>,
     clock: Clock,
-    /// The requests that wait for a tier, and those behind them on the same key, by its hash.
+    /// The requests that wait for a read from the disk, and those behind them on the same key, by its hash.
     parked: RefCell<HashMap<u64, VecDeque<Parked>>>,
 }
 
@@ -77,7 +74,8 @@ impl Local {
 
     #[inline]
     fn is_parked(&self, key: &Key) -> bool {
-        self.embedded.tier.is_some() && self.parked.borrow().contains_key(&key.hash())
+        let parked = self.parked.borrow();
+        !parked.is_empty() && parked.contains_key(&key.hash())
     }
 
     /// As [`super::Server::send`].
@@ -89,57 +87,102 @@ impl Local {
         number: u32,
         now: Time,
     ) -> Option<Reply> {
-        let later = match self.is_parked(&request.key) {
-            true => None,
-            false => match self.run(request, now) {
-                Ok(reply) => return Some(reply),
-                Err(later) => Some(later),
-            },
+        let Some(log) = self.embedded.store.log() else {
+            let (store, now) = (&*self.embedded.store, now.seconds());
+            return Some(commands::execute(
+                &mut store.entry(&request.key, now),
+                store,
+                request,
+                now,
+                &self.clock,
+            ));
         };
-        self.park(Parked { request: request.clone(), mailbox: mailbox.clone(), number }, later);
-        None
+        self.send_with_log(log, request, mailbox, number, now)
     }
 
-    #[inline]
-    fn run(&self, request: &Request, now: Time) -> Result<Reply, Later> {
-        let Embedded { store, tier, .. } = &*self.embedded;
-        let entry = store.entry(&request.key, now.seconds());
-        match tier.as_ref().filter(|_| entry.item().is_none()).and_then(|it| it.fetch(request)) {
-            Some(later) => Err(later),
-            None => Ok(commands::execute(entry, store, request, now.seconds(), &self.clock)),
-        }
-    }
-
-    #[cold]
-    fn park(self: &Rc<Self>, parked: Parked, later: Option<Later>) {
-        let hash = parked.request.key.hash();
-        self.parked.borrow_mut().entry(hash).or_default().push_back(parked);
-        if let Some(later) = later {
-            let local = self.clone();
-            tokio::task::spawn_local(async move {
-                let mut next = Some(later);
-                while let Some(later) = next {
-                    later.await;
-                    next = local.resume(hash);
+    #[inline(never)]
+    fn send_with_log(
+        self: &Rc<Self>,
+        log: &Arc<Log>,
+        request: &Request,
+        mailbox: &Rc<Mailbox>,
+        number: u32,
+        now: Time,
+    ) -> Option<Reply> {
+        if !self.is_parked(&request.key) {
+            match self.run(log, request, None, now) {
+                Ok(reply) => return Some(reply),
+                Err(Wait::Commit(ticket, reply)) => {
+                    post_after(log, ticket, mailbox, number, *reply);
+                    return None;
                 }
-            });
-        }
-    }
-
-    /// Runs a key's parked requests in order, until one must wait again.
-    fn resume(&self, hash: u64) -> Option<Later> {
-        let mut queue = self.parked.borrow_mut().remove(&hash)?;
-        while let Some(Parked { request, mailbox, number }) = queue.front() {
-            match self.run(request, self.clock.now()) {
-                Ok(reply) => mailbox.post(*number, reply),
-                Err(later) => {
-                    self.parked.borrow_mut().insert(hash, queue);
-                    return Some(later);
+                Err(Wait::Read(place)) => {
+                    tokio::task::spawn_local(self.clone().resume(
+                        log.clone(),
+                        request.key.hash(),
+                        place,
+                    ));
                 }
             }
-            queue.pop_front();
         }
+        let parked = Parked { request: request.clone(), mailbox: mailbox.clone(), number };
+        self.parked.borrow_mut().entry(request.key.hash()).or_default().push_back(parked);
         None
+    }
+
+    /// The item comes back to memory and the command runs under one lock, so it cannot be evicted
+    /// in between.
+    fn run(
+        &self,
+        log: &Log,
+        request: &Request,
+        mut fetched: Option<Fetched>,
+        now: Time,
+    ) -> Result<Reply, Wait> {
+        let (store, now) = (&*self.embedded.store, now.seconds());
+        loop {
+            let mut entry = store.entry(&request.key, now);
+            if log.is_closed() {
+                return Ok(Reply::failed(Cause::Down, false));
+            }
+            if request.command != Command::Set
+                && !fetched.is_some_and(|fetched| entry.restore(&fetched))
+                && let Some(place) = entry.place()
+            {
+                drop(entry);
+                fetched = Some(log.fetch_cached(place).ok_or(Wait::Read(place))?);
+                continue;
+            }
+            let reply = commands::execute(&mut entry, store, request, now, &self.clock);
+            return match entry.hold() {
+                None => Ok(reply),
+                Some(ticket) => Err(Wait::Commit(ticket, reply.into())),
+            };
+        }
+    }
+
+    /// Runs a key's parked requests in order, reading for them as often as it takes.
+    async fn resume(self: Rc<Self>, log: Arc<Log>, hash: u64, mut place: Place) {
+        'read: loop {
+            let reader = log.clone();
+            let mut fetched = disk::read(&log, move || reader.fetch(place)).await;
+            let mut queue = self.parked.borrow_mut().remove(&hash).unwrap_or_default();
+            while let Some(Parked { request, mailbox, number }) = queue.front() {
+                match self.run(&log, request, fetched.take(), self.clock.now()) {
+                    Ok(reply) => mailbox.post(*number, reply),
+                    Err(Wait::Commit(ticket, reply)) => {
+                        post_after(&log, ticket, mailbox, *number, *reply)
+                    }
+                    Err(Wait::Read(next)) => {
+                        self.parked.borrow_mut().insert(hash, queue);
+                        place = next;
+                        continue 'read;
+                    }
+                }
+                queue.pop_front();
+            }
+            return;
+        }
     }
 
     /// As [`super::Server::prefetch`].
@@ -162,7 +205,7 @@ impl Local {
             return false;
         }
         let mut entry = self.embedded.store.entry(key, now.seconds());
-        let item = entry.item().filter(|item| sizes.contains(&item.len));
+        let item = entry.item().filter(|item| sizes.contains(&item.len) && entry.hold().is_none());
         let was_read = item.is_some_and(|it| {
             borrow(&Lent { flags: it.flags, cas: it.cas, len: it.len, entry: &entry })
         });
@@ -172,7 +215,24 @@ impl Local {
         was_read
     }
 
-    pub fn flush(&self, delay: i32) -> Reply {
-        commands::flush(&self.embedded.store, delay, &self.clock)
+    pub async fn flush(&self, delay: i32) -> Reply {
+        let store = &self.embedded.store;
+        let reply = commands::flush(store, delay, &self.clock);
+        if let Some((log, ticket)) = store.log().zip(store.hold()) {
+            disk::committed(log, ticket).await;
+        }
+        // A save may have passed it by.
+        match store.log().is_some_and(|log| log.is_closed()) {
+            true => Reply::failed(Cause::Down, false),
+            false => reply,
+        }
     }
+}
+
+fn post_after(log: &Arc<Log>, ticket: u64, mailbox: &Rc<Mailbox>, number: u32, reply: Reply) {
+    let (log, mailbox) = (log.clone(), mailbox.clone());
+    tokio::task::spawn_local(async move {
+        disk::committed(&log, ticket).await;
+        mailbox.post(number, reply);
+    });
 }

@@ -1,45 +1,61 @@
-use std::time::Duration;
-
-use parking_lot::Mutex;
-use tokio::sync::oneshot;
-
 use super::*;
 use crate::buffer::Bytes;
-use crate::protocol::Command;
-use crate::store::{Item, Settings};
+use crate::store::Item;
+use crate::store::tests::fake::{Fake, moment, settings};
 
-/// Has the value `old` for the first key that it is asked about, and brings it when told to.
-struct OneItem(Arc<Store>, Mutex<Option<oneshot::Receiver<()>>>);
+/// A store whose key `k` has the value `old`, on a disk that has nothing in the page cache.
+fn cold(test: impl AsyncFnOnce(&Fake, &Store, &dyn Fn(u32, &Request) -> Option<Reply>, &Mailbox)) {
+    let (fake, settings) = (Fake::default(), settings(1 << 20, Some(1 << 20)));
+    let first = fake.store(settings.clone(), moment(0, 2));
+    first.entry(b"k", 2).put(&Item::default(), &[b"old"]);
+    assert!(first.save(|| moment(0, 2)));
+    let store = Arc::new(fake.store(settings, moment(0, 2)));
+    fake.contents.lock().is_cold = true;
+    let embedded = Embedded { store: store.clone(), unplugged: AtomicBool::new(false) };
+    let clock = Clock::starting_at(std::time::Duration::ZERO);
+    let (local, mailbox) = (Local::new(embedded.into(), clock), Rc::<Mailbox>::default());
+    let send = |number, request: &Request| local.send(request, &mailbox, number, clock.now());
+    tokio::runtime::LocalRuntime::new().unwrap().block_on(test(&fake, &store, &send, &mailbox));
+}
 
-impl Tier for OneItem {
-    fn fetch(&self, request: &Request) -> Option<Later> {
-        let (store, key, told) = (self.0.clone(), request.key.clone(), self.1.lock().take()?);
-        Some(Box::pin(async move {
-            told.await.unwrap();
-            store.entry(&key, 2).put(&Item::default(), &[b"old"]);
-        }))
-    }
+fn get(key: &[u8]) -> Request {
+    Request::new(Command::Get, Key::new(key))
+}
+
+fn set() -> Request {
+    Request::store(Command::Set, Key::new(b"k"), Bytes::copy(b"new"), 0, 0)
 }
 
 #[test]
-fn a_lookup_that_answers_later_keeps_its_key_s_order_and_delays_no_other() {
-    let store = Arc::new(Store::with_seed(Settings::default(), 1).unwrap());
-    let (tell, told) = oneshot::channel();
-    let tier = Box::new(OneItem(store.clone(), Mutex::new(Some(told))));
-    let embedded = Embedded { store, tier: Some(tier), unplugged: AtomicBool::new(false) };
-    let clock = Clock::starting_at(Duration::ZERO);
-    let (local, mailbox) = (Local::new(embedded.into(), clock), Rc::<Mailbox>::default());
-    let get = |key: &[u8]| Request::new(Command::Get, Key::new(key));
-    let set = Request::store(Command::Set, Key::new(b"k"), Bytes::copy(b"new"), 0, 0);
-    tokio::runtime::LocalRuntime::new().unwrap().block_on(async {
-        for (number, request) in (0..).zip([get(b"k"), set, get(b"k")]) {
-            assert_eq!(local.send(&request, &mailbox, number, clock.now()), None);
+fn a_read_from_the_disk_keeps_its_key_s_order_and_delays_no_other() {
+    cold(async |_, store, send, mailbox| {
+        for (number, request) in (0..).zip([get(b"k"), set(), get(b"k")]) {
+            assert_eq!(send(number, &request), None);
         }
-        assert_eq!(local.send(&get(b"other"), &mailbox, 3, clock.now()), Some(Reply::miss()));
-        tell.send(()).unwrap();
-        let mut replies = [mailbox.next().await, mailbox.next().await, mailbox.next().await];
+        assert_eq!(send(3, &get(b"other")), Some(Reply::miss()));
+        let (number, reply) = mailbox.next().await;
+        assert_eq!((number, reply.data()), (0, &b"old"[..]));
+        // No reply may show the new value while a kill could bring back the old one.
+        assert!(mailbox.take().is_none());
+        store.commit(moment(0, 2));
+        let mut replies = [mailbox.next().await, mailbox.next().await];
         replies.sort_by_key(|(number, _)| *number);
-        assert_eq!(replies.each_ref().map(|(_, reply)| reply.data()), [&b"old"[..], b"", b"new"]);
-        assert_eq!(local.send(&get(b"k"), &mailbox, 4, clock.now()).unwrap().data(), b"new");
+        assert_eq!(replies.each_ref().map(|(_, reply)| reply.data()), [&b""[..], b"new"]);
+        assert_eq!(send(4, &get(b"k")).unwrap().data(), b"new");
     });
+}
+
+#[test]
+#[expect(clippy::await_holding_lock, reason = "that is what stalls the disk")]
+fn a_stuck_disk_is_given_up_and_its_requests_are_answered() {
+    for (request, expected) in [(get(b"k"), Reply::miss().status), (set(), Reply::default().status)]
+    {
+        cold(async |fake, store, send, mailbox| {
+            let _stuck = fake.device.lock();
+            assert_eq!(send(0, &request), None);
+            assert_eq!(mailbox.next().await.1.status, expected);
+            assert!(!store.stats().disk.unwrap().is_up);
+            assert!(send(1, &set()).unwrap().is_ok());
+        });
+    }
 }

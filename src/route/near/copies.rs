@@ -67,7 +67,9 @@ impl Copies {
         now: Time,
     ) -> Option<Found> {
         let mut entry = self.store.entry(name, now.seconds());
-        let item = entry.item().filter(|item| item.cas != 0 || !request.wants_token)?;
+        let item = entry
+            .item()
+            .filter(|item| item.transient && (item.cas != 0 || !request.wants_token))?;
         let copy = may_copy(item.len).then(|| entry.copy_value(&item))?;
         let mut header = words(&copy);
         let (moment, asked, expires) = (header.next()?, Time(header.next()?), header.next()?);
@@ -111,6 +113,8 @@ impl Copies {
                 expires: end.seconds().saturating_add(1),
                 cas: found.cas,
                 last_access: now.seconds(),
+                // Its times and its moment mean nothing to another process.
+                transient: true,
                 ..Item::default()
             };
             self.store.entry(name, now.seconds()).put(&item, &[&head, found.data()]);

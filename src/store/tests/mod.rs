@@ -2,6 +2,10 @@
 
 mod behaviour;
 mod capacity;
+mod checks;
+mod crashes;
+mod disk;
+pub mod fake;
 mod model;
 mod threads;
 

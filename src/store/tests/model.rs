@@ -72,6 +72,7 @@ impl<'a> Model<'a> {
             stale: rng.bool(),
             token_sent: rng.bool(),
             base64_key: rng.bool(),
+            transient: rng.bool(),
         }
     }
 
@@ -171,7 +172,7 @@ fn run(seed: u64, settings: Settings, maintained: bool) {
 }
 
 fn settings(memory: usize, max_item: usize, growth_factor: f64, min_chunk: usize) -> Settings {
-    Settings { memory, max_item, growth_factor, min_chunk }
+    Settings { memory, max_item, growth_factor, min_chunk, dir: None }
 }
 
 #[test]
