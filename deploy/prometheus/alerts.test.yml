@@ -184,6 +184,20 @@ tests:
             exp_annotations:
               summary: The route script of a:9150 fails requests; its log gives the line.
 
+  - name: ShuntlyDiskGivenUp
+    interval: 1m
+    input_series:
+      - series: 'shuntly_store_disk_up{job="shuntly", instance="a:9150", pool="main"}'
+        values: 1x4 0x5
+    alert_rule_test:
+      - { alertname: ShuntlyDiskGivenUp, eval_time: 3m, exp_alerts: [] }
+      - alertname: ShuntlyDiskGivenUp
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly, instance: "a:9150", pool: main }
+            exp_annotations:
+              summary: a:9150 has given up the disk of pool main; its log says why.
+
   - name: ShuntlyBuffersFull
     interval: 1m
     input_series:

@@ -86,6 +86,12 @@ groups:
         annotations:
           summary: "The route script of {{ $labels.instance }} fails requests; its log gives the line."
 
+      - alert: ShuntlyDiskGivenUp
+        expr: shuntly_store_disk_up == 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has given up the disk of pool {{ $labels.pool }}; its log says why."
+
       # Requests wait when they would take it past three quarters, which holds it just below that.
       - alert: ShuntlyBuffersFull
         expr: shuntly_buffer_bytes / shuntly_buffer_limit_bytes > 0.7

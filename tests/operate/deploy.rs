@@ -88,6 +88,23 @@ fn the_charts_nodes_have_the_policy_that_honours_min_ready_seconds() {
 }
 
 #[test]
+fn the_charts_nodes_keep_their_store_on_a_volume_if_asked() {
+    let render = |set| tool("helm", &["template", CHART, "--set", set]);
+    let set = "nodes.engine=shuntly,nodes.volume.size=12Gi,nodes.volume.disk=10GiB";
+    let rendered = manifests(&succeed(&mut render(set)));
+    let spec = workload(&rendered, "StatefulSet");
+    let (claim, node) =
+        (&spec["volumeClaimTemplates"][0], &spec["template"]["spec"]["containers"][0]);
+    assert_eq!(claim["spec"]["resources"]["requests"]["storage"], "12Gi");
+    assert_eq!(claim["metadata"]["name"], node["volumeMounts"][0]["name"]);
+    let dir = format!("--dir={}/", node["volumeMounts"][0]["mountPath"].as_str().unwrap());
+    assert_says(&node["args"].to_string(), &[&dir, "--disk=10GiB"]);
+    for wrong in ["nodes.volume.size=12Gi", "nodes.engine=shuntly,nodes.volume.disk=1GiB"] {
+        assert_eq!(finish(&mut render(wrong)).0, 1);
+    }
+}
+
+#[test]
 fn the_charts_pods_listen_on_both_families_unless_told_otherwise() {
     network::isolated(|_| {
         for (value, has_ipv6) in [("proxy.replicas=1", true), ("listenHost=0.0.0.0", false)] {
@@ -179,7 +196,8 @@ fn has_data(port: u16, query: &str) -> bool {
 #[test]
 fn the_dashboard_and_the_alerts_find_data_in_a_real_prometheus() {
     let server = Memcached::start();
-    let toml = format!("{}[pools.own]\nembedded = {{ memory = 8 }}\n", pool("main", [&server]));
+    let toml =
+        format!("{}[pools.own]\nembedded = {{ dir = 'own', disk = 8 }}\n", pool("main", [&server]));
     let proxy = Proxy::start(
         &toml,
         "return route.prefix({ own = pools.own, no = route.reject() }, pools.main)",

@@ -57,6 +57,15 @@ nodes:
   threads: 2
   # MiB for items on each node.
   memory: 256
+  # With the engine shuntly, a volume on which each node keeps its items over a restart.
+  volume:
+    # Such as 12Gi; empty for none. It must hold `disk`, or else `memory`, with a tenth to spare.
+    size: ""
+    storageClass: ""
+    # Such as 10GiB, for items that are evicted from memory.
+    disk: ""
+    # How long a node may take to save its items.
+    stopSeconds: 120
   # Default: `memory`, a quarter more and 192 MiB, as both request and limit.
   resources: {}
   podAnnotations: {}

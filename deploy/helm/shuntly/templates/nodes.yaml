@@ -3,6 +3,12 @@
 {{- $part := list . "nodes" }}
 {{- $name := printf "%s-nodes" (include "shuntly.name" .) }}
 {{- $memory := dict "memory" (printf "%dMi" (add $nodes.memory (div $nodes.memory 4) 192)) }}
+{{- $volume := $nodes.volume | default dict }}
+{{- if and $volume.size (ne $nodes.engine "shuntly") }}
+{{- fail "nodes.volume needs nodes.engine=shuntly" }}
+{{- else if and $volume.disk (not $volume.size) }}
+{{- fail "nodes.volume.disk needs nodes.volume.size" }}
+{{- end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -22,6 +28,9 @@ spec:
       annotations: {{ toJson $nodes.podAnnotations }}
     spec:
       {{- include "shuntly.pod" $part | nindent 6 }}
+      {{- if $volume.size }}
+      terminationGracePeriodSeconds: {{ $volume.stopSeconds | default 120 }}
+      {{- end }}
       containers:
         - name: {{ $nodes.engine }}
           {{- if eq $nodes.engine "memcached" }}
@@ -35,6 +44,14 @@ spec:
             - --memory={{ int $nodes.memory }}
             - --threads={{ $nodes.threads }}
             - --log-format=json
+            {{- with $volume.disk }}
+            - --disk={{ . }}
+            {{- end }}
+            {{- if $volume.size }}
+            - --dir=/var/lib/shuntly/store
+          volumeMounts:
+            - { name: store, mountPath: /var/lib/shuntly }
+            {{- end }}
           {{- end }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           ports:
@@ -44,6 +61,18 @@ spec:
             periodSeconds: 2
           resources: {{ $nodes.resources | default (dict "requests" $memory "limits" $memory) | toJson }}
           securityContext: {{- include "shuntly.confined" . | nindent 12 }}
+  {{- if $volume.size }}
+  volumeClaimTemplates:
+    - metadata:
+        name: store
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $volume.storageClass }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: { storage: {{ quote $volume.size }} }
+  {{- end }}
 ---
 # Headless, so that DNS has an SRV record for each Pod, under a name that outlives its address.
 apiVersion: v1
