@@ -1,4 +1,4 @@
-//! The proxy's parsers, compiled in from its source so that it need export nothing.
+//! The proxy's parsers and its store, compiled in from its source so that it need export nothing.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/buffer/mod.rs"]
@@ -8,6 +8,10 @@ mod checks;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
+#[cfg(fuzzing)]
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/store/mod.rs"]
+mod store;
 #[allow(dead_code)]
 #[path = "../../src/sys.rs"]
 mod sys;
@@ -27,4 +31,9 @@ pub fn server(input: &[u8]) {
 
 pub fn datagram(input: &[u8]) {
     checks::datagram(input);
+}
+
+pub fn files(_input: &[u8]) {
+    #[cfg(fuzzing)]
+    store::tests::checks::files(_input);
 }
