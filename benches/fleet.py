@@ -39,8 +39,8 @@ READINGS = 5
 NO_BOARD = len("gats 0 shuntly:b1:board\r\nEND\r\n")
 BOARD = NO_BOARD + len("VALUE shuntly:b1:board 0 57 1000\r\n\r\n") + 57
 NO_DONE = len("gats 604800 shuntly:b1:0123456789abcdef:done\r\nEND\r\n")
-HEAD = NO_DONE + len("VALUE shuntly:b1:0123456789abcdef:head 0 14 1000\r\n12345678901234\r\n")
-INCR = len("incr shuntly:b1:0123456789abcdef:head 4294967297\r\n12345678901234\r\n")
+HEAD = NO_DONE + len("VALUE shuntly:b1:0123456789abcdef:head 0 19 1000\r\n\r\n") + 19
+DECR = len("decr shuntly:b1:0123456789abcdef:head 4294967297\r\n\r\n") + 19
 ADD = len("add shuntly:b1:0123456789abcdef:1000 0 604800 30\r\n\r\nSTORED\r\n") + 8
 RECORD = 2 + KEY_BYTES
 
@@ -61,7 +61,7 @@ def predicted(proxies: int, missed: float) -> Load:
     if not missed:
         return Load(readings, readings * NO_BOARD)
     return Load(3 * readings + 4 * missed,
-                readings * (BOARD + HEAD + NO_DONE) + missed * (INCR + NO_DONE + ADD + RECORD + BOARD))
+                readings * (BOARD + HEAD + NO_DONE) + missed * (DECR + NO_DONE + ADD + RECORD + BOARD))
 
 
 def print_table(heading: list[str], rows: list[list[str]]) -> None:
@@ -131,7 +131,7 @@ class Connection:
         while line != b"END\r\n":
             _, name, value = line.decode().split(maxsplit=2)
             stats[name], line = value, self.replies.readline()
-        return Load(sum(int(stats[name]) for name in ("cmd_touch", "cmd_set", "incr_hits", "incr_misses")),
+        return Load(sum(int(stats[name]) for name in ("cmd_touch", "cmd_set", "decr_hits", "decr_misses")),
                     int(stats["bytes_read"]) + int(stats["bytes_written"]))
 
 

@@ -12,6 +12,10 @@ fn fleet_status(proxy: &Proxy) -> Value {
     serde_json::from_str::<Value>(&proxy.http("/status").1).unwrap()["fleet"].take()
 }
 
+fn count(segments: u32) -> String {
+    ((1 << 63) - u64::from(segments)).to_string()
+}
+
 /// Puts a notice for the server with this address on the witness.
 fn forge(witness: &Gate, address: &str, head: &str, records: &[u8]) {
     let mut direct = witness.direct();
@@ -77,15 +81,15 @@ fn a_forged_notice_can_only_delete_on_servers_of_the_config() {
     let doomed = key(rig.exposed().next().unwrap());
     let record = |kind: &[u8], key: &str| [kind, &[key.len() as u8], key.as_bytes()].concat();
     stranger.direct().set(&doomed, "theirs");
-    forge(witness, &stranger.address, "1", &record(b"D", &doomed));
+    forge(witness, &stranger.address, &count(1), &record(b"D", &doomed));
     rig.assert_all_hit(&rig.proxy());
 
     let elsewhere = [b"S", &xxh3_64(stranger.address.as_bytes()).to_be_bytes()[..]].concat();
     let records =
         [record(b"D", &doomed), record(&elsewhere, &doomed), record(b"D", "x\r\nflush_all")];
     // An honest head, one that claims four billion segments, and one that is no number.
-    for head in ["1", "4294967295", "many"] {
-        forge(witness, &rig.victim().address, head, &records.concat());
+    for head in [count(1), count(u32::MAX), "many".into()] {
+        forge(witness, &rig.victim().address, &head, &records.concat());
         rig.settle(&a);
         assert_eq!(read_all(a.client()).iter().flatten().count(), KEYS - 1, "{head}");
     }

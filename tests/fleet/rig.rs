@@ -206,7 +206,7 @@ pub fn segments(gate: &Gate) -> Vec<(String, String)> {
     let (mut direct, mut found) = (gate.direct(), Vec::new());
     for id in notices(gate) {
         let head = direct.get(&format!("shuntly:b1:{id}:head")).unwrap();
-        for number in 1..=head.trim().parse::<u64>().unwrap() as u32 {
+        for number in 1..=((1 << 63) - head.trim().parse::<u64>().unwrap()) as u32 {
             direct.send(format!("get shuntly:b1:{id}:{number}\r\n"));
             found.extend(direct.values().unwrap());
         }

@@ -83,12 +83,15 @@ fn line(kind: &str, [first, second]: [u64; 2]) -> String {
     format!("{kind} {first:016x} {second:016x}")
 }
 
-/// How far a notice has been written, or delivered. One `incr` counts a segment and its keys.
+/// How far a notice has been written, or delivered. One `decr` counts a segment and its keys.
+///
+/// It is stored as what is left of [`Count::CLOSED`]. A number that falls never outgrows its item,
+/// which a full server might have no room for, and `decr` stops at 0, so what is closed stays so.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Count(pub u64);
 
 impl Count {
-    /// A head that has this bit takes no more segments.
+    /// A head with this count takes no more segments.
     pub const CLOSED: Self = Self(1 << 63);
 
     pub fn new(segments: u32, keys: u32) -> Self {
@@ -96,11 +99,12 @@ impl Count {
     }
 
     pub fn of(reply: &Reply) -> Option<Self> {
-        unsigned(reply.data().trim_ascii_end()).filter(|_| reply.is_ok()).map(Self)
+        let left = unsigned(reply.data().trim_ascii_end()).filter(|_| reply.is_ok())?;
+        Self::CLOSED.0.checked_sub(left).map(Self)
     }
 
     pub fn encode(self) -> Bytes {
-        Bytes::copy(self.0.to_string().as_bytes())
+        Bytes::copy((Self::CLOSED.0 - self.0).to_string().as_bytes())
     }
 
     pub fn is_closed(self) -> bool {
@@ -204,7 +208,8 @@ mod tests {
         assert_eq!(&*board.encode(), text.as_bytes());
         assert_eq!(Vec::from_iter(Board::parse(text.as_bytes()).unwrap().notices()), [notice]);
         assert_eq!(&*notice.key("head"), b"shuntly:b1:0000000000000c0d:head");
-        assert_eq!(&*Count::new(2, 3).encode(), b"12884901890");
+        assert_eq!(&*Count::new(2, 3).encode(), b"9223372023969873918");
+        assert_eq!(&*Count::CLOSED.encode(), b"0");
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Putting a server's missed writes on its witnesses.
 //!
-//! A segment takes two round trips on an open notice: `incr` gives it a number, and `add` stores it.
+//! A segment takes two round trips on an open notice: `decr` gives it a number, and `add` stores it.
 //! No proxy ever waits for another, however many post at once.
 
 use std::rc::Rc;
@@ -74,7 +74,7 @@ impl Witness {
             }
             let late = server.host.clock.now() + GAP / 2;
             let delta = Count::new(1, segment.keys).0;
-            let count = Request { delta, ..Request::new(Command::Incr, notice.key("head")) };
+            let count = Request { delta, ..Request::new(Command::Decr, notice.key("head")) };
             let (head, done) = join(self.ask(&count), self.fetch(notice.key("done"), LIFE)).await;
             let (head, done) = (Count::of(&head?), Count::of(&done?).unwrap_or_default());
             let Some(head) = head.filter(|head| !head.is_closed()) else {
