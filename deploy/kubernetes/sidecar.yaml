@@ -17,6 +17,8 @@ data:
     [pools.main]
     discover = "dnssrv+_memcache._tcp.cache-shuntly-nodes.${POD_NAMESPACE}.svc"
     timeout = "250ms"
+    # When the cache nodes are scaled, moved keys still hit, and no sidecar serves a stale one.
+    warm_for = "10m"
 ---
 apiVersion: v1
 kind: Pod

@@ -11,6 +11,7 @@ use crate::clock::Time;
 use crate::generation::Proxy;
 use crate::logging::printable;
 use crate::meter::{Counter, Meter, Outcome, Reading, Traffic};
+use crate::pool::fleet::Phase;
 use crate::pool::{Host, Member, Pool};
 use crate::route::Outline;
 
@@ -79,8 +80,16 @@ fn pool(pool: &Pool, reading: Option<&Reading>) -> Value {
             })),
         })
     });
+    let view = pool.layouts.as_ref().and_then(|it| it.view());
+    let home = match view.as_ref().map(|it| it.phase) {
+        None | Some(Phase::Own) => "own",
+        Some(Phase::Waiting) => "waiting",
+        Some(Phase::Borrowed) => "borrowed",
+    };
     json!({
         "name": pool.name,
+        "home": home,
+        "other_layouts": view.map_or(pool.formers.len(), |it| it.others.len()),
         "replicas": pool.replicas,
         "warming": !pool.formers.is_empty(),
         "requests": requests,

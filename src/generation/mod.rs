@@ -130,7 +130,9 @@ impl Generation {
 
     /// Whether some pool's `warm_for` has run out, so that it should be built again without it.
     pub fn has_warmed(&self, now: Time) -> bool {
-        self.pools.iter().flat_map(|pool| &pool.formers).any(|former| former.until <= now)
+        let has_warmed =
+            |pool: &Pool| pool.formers.iter().any(|it| it.is_over(pool.layouts.as_deref(), now));
+        self.pools.iter().any(has_warmed)
     }
 }
 

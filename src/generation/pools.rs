@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::Generation;
 use crate::config::{self, file::Server};
 use crate::pool::discovery::{Found, Label};
+use crate::pool::fleet::{Description, Place};
 use crate::pool::placement::{self, Placement};
 use crate::pool::{
     Descriptors, Endpoint, Former, Health, Host, Layout, Member, Policy, Pool, Remote, Resolver,
@@ -78,13 +79,19 @@ impl<'a> PoolBuilder<'a> {
         };
         let layout = Arc::new(lay_out(config, members, old)?);
         let (now, warm_for) = (self.host.clock.now(), settings.warm_for.duration());
+        let discover_grace = settings.discover.as_ref().map(|_| settings.discover_grace.duration());
+        let discover_grace = discover_grace.unwrap_or_default();
+        let is_shared =
+            settings.share_missed_writes && store.is_none() && self.backing == Backing::Real;
+        let layouts = (is_shared && !(warm_for + discover_grace).is_zero())
+            .then(|| old.and_then(|old| old.layouts.clone()).unwrap_or_default());
         let mut formers = old.map(|old| old.formers.clone()).unwrap_or_default();
         let unchanged = old.filter(|old| old.layout.fingerprint == layout.fingerprint);
         if let Some(old) = old.filter(|old| unchanged.is_none() && !old.layout.members.is_empty()) {
             let in_use = Arc::downgrade(&old.in_use);
             formers.insert(0, Former { layout: old.layout.clone(), until: now + warm_for, in_use });
         }
-        formers.retain(|former| !warm_for.is_zero() && former.until > now);
+        formers.retain(|former| !warm_for.is_zero() && !former.is_over(layouts.as_deref(), now));
         formers.truncate(MOST_FORMERS);
         for member in formers.iter().flat_map(|former| &former.layout.members) {
             if !self.servers.contains_key(&member.health.address) {
@@ -100,6 +107,8 @@ impl<'a> PoolBuilder<'a> {
             min_writes: settings.min_writes,
             repair: settings.repair,
             warm_for,
+            discover_grace,
+            layouts,
             share_missed_writes: settings.share_missed_writes,
             store,
         })
@@ -234,5 +243,13 @@ fn lay_out(
         None if places.is_empty() => None,
         None => Some(Arc::new(Placement::new(options, &places, replicas)?)),
     };
-    Ok(Layout { members, placement, fingerprint })
+    let described = places.iter().zip(&members).map(|(place, member)| Place {
+        server: member.health.address.clone(),
+        label: (place.address != member.health.address).then(|| place.address.into()),
+        name: place.name.map(String::from),
+        weight: place.weight.map(|it| it.to_string()),
+    });
+    let description =
+        Description { options: options.clone(), replicas, members: described.collect() };
+    Ok(Layout { members, placement, fingerprint, id: description.id(), description })
 }

@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+
 use super::Generation;
 use crate::config::Listener;
 use crate::lua::{self, Routes, Script};
@@ -91,7 +93,13 @@ impl Tree {
         });
         let servers = Vec::from_iter(servers);
         proxy.errands.finish().await;
+        let pools =
+            self.generation.pools.iter().filter(|it| pool.is_none_or(|own| own.name == it.name));
+        let layouts = Vec::from_iter(pools.filter_map(|it| it.layouts.as_ref()));
+        // The flush empties the witnesses: they are read before it, and posted to after it.
+        join_all(layouts.iter().map(|it| it.await_clearance(proxy.host.clock.now()))).await;
         let reply = proxy.overlaps.flushing(Server::flush_all(&servers, delay)).await;
+        join_all(layouts.iter().map(|it| it.flush_phantoms(proxy.host.clock.now()))).await;
         proxy.changes.note_flush();
         reply
     }

@@ -42,6 +42,7 @@ pub use resolver::Resolver;
 pub use server::Server;
 pub use servers::Servers;
 
+use self::fleet::{Description, LayoutId, Layouts};
 use self::placement::Placement;
 use crate::clock::Time;
 use crate::store::Store;
@@ -63,6 +64,9 @@ pub struct Layout {
     pub placement: Option<Arc<Placement>>,
     /// Equal for layouts that place every key alike.
     pub fingerprint: String,
+    /// What other proxies are told of it, and know it by.
+    pub description: Description,
+    pub id: LayoutId,
 }
 
 /// A layout that moved keys are still filled from.
@@ -74,6 +78,14 @@ pub struct Former {
     pub in_use: std::sync::Weak<()>,
 }
 
+impl Former {
+    /// Whether `warm_for` has run out, here and in the fleet.
+    pub fn is_over(&self, layouts: Option<&Layouts>, now: Time) -> bool {
+        self.until <= now && !layouts.is_some_and(|it| it.holds(self.layout.id, now))
+    }
+}
+
+#[derive(Clone)]
 pub struct Pool {
     pub name: String,
     pub layout: Arc<Layout>,
@@ -85,6 +97,10 @@ pub struct Pool {
     pub min_writes: usize,
     pub repair: bool,
     pub warm_for: Duration,
+    /// Zero unless its members are discovered.
+    pub discover_grace: Duration,
+    /// What the fleet makes of its layouts, if it has a say.
+    pub layouts: Option<Arc<Layouts>>,
     pub share_missed_writes: bool,
     /// The store of an embedded pool.
     pub store: Option<Arc<Store>>,

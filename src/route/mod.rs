@@ -14,6 +14,7 @@ mod explain;
 pub mod failover;
 pub mod fixed;
 mod flight;
+mod follow;
 pub mod hash;
 mod invalidation;
 mod leaf;

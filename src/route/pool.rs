@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::follow::{Fading, Following};
 use super::replicate::{self, Rules};
 use super::warm::Warm;
 use super::{
@@ -11,6 +12,7 @@ use super::{
     unlabelled,
 };
 use crate::meter::Counter;
+use crate::pool::fleet::Other;
 use crate::pool::{Layout, Pool, Server};
 use crate::protocol::{Key, Reply, Request};
 
@@ -41,20 +43,39 @@ struct Resized {
 }
 
 pub fn build(pool: &Pool, site: &mut Site, requests: Arc<Counter>) -> Rc<Node> {
+    let formers = Vec::from_iter(pool.formers.iter().map(|former| Other {
+        layout: former.layout.clone(),
+        fills: true,
+        in_use: former.in_use.clone(),
+    }));
+    let Some(layouts) = pool.layouts.clone() else {
+        return arrange(pool, &pool.layout, &formers, site, requests);
+    };
+    let configured = arrange(pool, &pool.layout, &formers, site, Arc::default());
+    Node::new(Following::new(pool, layouts, site, configured), requests)
+}
+
+/// The routes that read and write `home`, and warm it from the others, newest first.
+pub(super) fn arrange(
+    pool: &Pool,
+    home: &Arc<Layout>,
+    others: &[Other],
+    site: &mut Site,
+    requests: Arc<Counter>,
+) -> Rc<Node> {
     let mut placed = |layout, requests| Node::new(Placed::new(pool, layout, site), requests);
-    let mut formers = pool.formers.iter().rev();
-    let Some(oldest) = formers.next() else { return placed(&pool.layout, requests) };
-    let mut warm = (placed(&oldest.layout, Arc::default()), oldest.in_use.clone());
-    for former in formers {
-        let new = placed(&former.layout, Arc::default());
-        let chained = Warm { new, old: warm.0, old_in_use: warm.1 };
-        warm = (Node::new(chained, Arc::default()), former.in_use.clone());
-    }
-    let current = placed(&pool.layout, Arc::default());
-    let warm =
-        Node::new(Warm { new: current.clone(), old: warm.0, old_in_use: warm.1 }, Arc::default());
-    let layouts = pool.formers.iter().map(|former| &former.layout).chain([&pool.layout]);
-    Node::new(Resized { layouts: layouts.cloned().collect(), warm, current }, requests)
+    let warm = |new, (old, old_in_use)| Node::new(Warm { new, old, old_in_use }, Arc::default());
+    let formers = others.iter().rev().map(|other| {
+        let node = placed(&other.layout, Arc::default());
+        let node = if other.fills { node } else { Node::new(Fading(node), Arc::default()) };
+        (node, other.in_use.clone())
+    });
+    let Some(old) = formers.reduce(|old, (new, in_use)| (warm(new, old), in_use)) else {
+        return placed(home, requests);
+    };
+    let current = placed(home, Arc::default());
+    let layouts = others.iter().map(|other| &other.layout).chain([home]).cloned().collect();
+    Node::new(Resized { layouts, warm: warm(current.clone(), old), current }, requests)
 }
 
 impl Placed {
@@ -69,7 +90,8 @@ impl Placed {
                 server: site.worker.servers.borrow_mut().get(member),
                 pool: name.clone(),
                 zone: member.zone.as_deref().map(Rc::from),
-                meter: meter.clone(),
+                // Invalidating a phantom is no failure of the pool's.
+                meter: if member.health.is_phantom { Arc::default() } else { meter.clone() },
                 is_shared: pool.share_missed_writes && pool.store.is_none(),
                 marks_tokens: site.marks_tokens.clone(),
                 mark: Leaf::mark_for(&member.health.address),
@@ -83,7 +105,7 @@ impl Placed {
             layout: layout.clone(),
             nodes: leaves.iter().map(|leaf| Node::new(leaf.clone(), Arc::default())).collect(),
             leaves,
-            replication: (pool.replicas > 1).then_some(rules),
+            replication: (layout.description.replicas > 1).then_some(rules),
         }
     }
 

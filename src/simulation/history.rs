@@ -142,7 +142,7 @@ pub fn unrepeatable(line: &str, data: &[u8]) -> Option<u64> {
         "ms" if flag("C").is_some() || (flag("ME").is_some() && absolute(flag("T"))) => flag("F"),
         _ => None,
     };
-    number?.parse().ok().filter(|_| !line.contains(MIRRORED))
+    number?.parse().ok().filter(|_| !line.contains(MIRRORED) && !line.contains(" shuntly:b1:"))
 }
 
 impl Kind {

@@ -17,6 +17,8 @@ use crate::server::{Job, Order, Workers};
 
 /// How often the stores are looked after while they have little to do.
 const STORE_REST: Duration = Duration::from_millis(250);
+/// How long the fleet's layouts may hold up a start.
+const FIRST_READING: Duration = Duration::from_secs(2);
 
 pub struct Service {
     pub proxy: Arc<Proxy>,
@@ -35,6 +37,10 @@ impl Service {
         let workers = Rc::new(Workers::start(&proxy, launch).await?);
         let service = Self { workers, agent: Agent::start(proxy.host.clone()), proxy };
         service.publish(&generation, None);
+        // So that the first clients do not wait for it.
+        let layouts = generation.pools.iter().filter_map(|pool| pool.layouts.as_ref());
+        let read = join_all(layouts.map(|it| it.await_clearance(service.proxy.host.clock.now())));
+        let _ = timeout_at(Instant::now() + FIRST_READING, read).await;
         spawn_local(maintain_stores(service.proxy.clone()));
         Ok(service)
     }
@@ -69,7 +75,7 @@ impl Service {
                 spawn_local(keep(Arc::downgrade(health)));
             }
         }
-        self.agent.adopt(&generation.panels);
+        self.agent.adopt(&generation.pools, &generation.panels);
         self.proxy.current.store(generation.clone());
         generation.commit(previous);
     }

@@ -7,6 +7,7 @@ mod boards;
 mod copies;
 mod cost;
 mod gate;
+mod members;
 mod outages;
 mod rig;
 mod stopping;

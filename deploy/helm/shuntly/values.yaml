@@ -24,9 +24,11 @@ proxy:
   allow: []
   # TOML for the top of the file, such as `read_errors = "miss"`.
   settings: ""
-  # TOML for [pools.main], the pool of the cache nodes.
+  # TOML for [pools.main], the pool of the cache nodes. Keep `warm_for`: without it, proxies
+  # that learn of a change of nodes at different times can serve stale values.
   pool: |
     timeout = "250ms"
+    warm_for = "10m"
   # TOML for the end of the file: more [pools.NAME] and [[listen]] tables, or [limits].
   tables: ""
   # The route script. Needed when there are several pools.

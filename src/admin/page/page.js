@@ -159,7 +159,7 @@ function disk({ up, items, bytes: used, limit_bytes: limit }) {
  * @param {Rates} rates
  * @returns {Element}
  */
-function pool({ name, replicas, warming, requests, servers, store }, rates) {
+function pool({ name, replicas, warming, home, requests, servers, store }, rates) {
   const total = Object.values(requests).reduce((sum, it) => sum + it, 0);
   const [hits, misses] = ["hit", "miss"].map((result) => rates.of(`${result} ${name}`, requests[result]) ?? 0);
   const rate = rates.of(`pool ${name}`, total);
@@ -170,6 +170,7 @@ function pool({ name, replicas, warming, requests, servers, store }, rates) {
     store && make("small", "embedded"),
     replicas > 1 && make("small", `${replicas} replicas`),
     warming && make("span.pill.blue", "warming"),
+    home !== "own" && make("span.pill.blue", home === "waiting" ? "waiting for the fleet" : "a member is away"),
     make("small", total > 0 && `${count(rate)} requests/s${ratio}`),
   );
   if (store) {

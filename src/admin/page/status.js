@@ -26,6 +26,8 @@
  * @property {string} name
  * @property {number} replicas
  * @property {boolean} warming
+ * @property {"own" | "waiting" | "borrowed"} home
+ * @property {number} other_layouts
  * @property {Record<string, number>} requests By result.
  * @property {Server[]} servers
  * @property {{ items: number, bytes: number, limit_bytes: number, evictions: number, disk: Disk | null } | null} store

@@ -13,10 +13,11 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::format::Segment;
+use super::layouts::Tracker;
 use super::post::{Posted, post};
 use super::reader::Reader;
 use super::{Batch, Lapse, MOST_SEGMENTS, Panel};
-use crate::pool::{Host, ServerId, Servers};
+use crate::pool::{Host, Pool, ServerId, Servers};
 
 /// How soon missed writes that no witness took are offered again.
 const POST_RETRY: Duration = Duration::from_millis(200);
@@ -27,25 +28,46 @@ pub struct Agent {
     /// The reader of each server's panel.
     readers: RefCell<BTreeMap<ServerId, Rc<Reader>>>,
     unposted: RefCell<Batch>,
+    trackers: RefCell<Vec<Rc<Tracker>>>,
+    /// As the generation has them.
+    panels: RefCell<Vec<Panel>>,
 }
 
 impl Agent {
     /// Starts its tasks on this thread.
     pub fn start(host: Arc<Host>) -> Rc<Self> {
-        let (readers, unposted) = Default::default();
+        let (readers, unposted, trackers, panels) = Default::default();
         let servers = Rc::new(RefCell::new(Servers::for_the_fleet()));
-        let agent = Rc::new(Self { host, servers, readers, unposted });
+        let agent = Rc::new(Self { host, servers, readers, unposted, trackers, panels });
         spawn_local(agent.clone().post_batches());
         spawn_local(agent.clone().post_again());
         spawn_local(agent.clone().pass_on_wishes());
+        spawn_local(agent.clone().widen_panels());
         agent
     }
 
-    /// Takes up a generation's panels. Call it before any request uses that generation.
-    pub fn adopt(&self, panels: &[Panel]) {
+    /// Takes up a generation's pools and panels. Call it before any request uses that generation.
+    pub fn adopt(&self, pools: &[Pool], panels: &[Panel]) {
+        self.follow(pools);
+        self.panels.replace(panels.to_vec());
+        self.appoint_readers();
+    }
+
+    async fn widen_panels(self: Rc<Self>) {
+        loop {
+            self.host.fleet.to_widen.notified().await;
+            self.appoint_readers();
+        }
+    }
+
+    fn appoint_readers(&self) {
+        let mut panels = self.panels.borrow().clone();
+        for tracker in self.trackers.borrow().iter() {
+            panels.iter_mut().for_each(|panel| tracker.widen(panel));
+        }
         let before = self.readers.take();
         let mut readers = self.readers.borrow_mut();
-        for panel in panels {
+        for panel in &panels {
             let known = panel.servers.first().and_then(|it| before.get(&it.health.id));
             let reader = known.filter(|it| it.panel.is_same(panel)).cloned().unwrap_or_else(|| {
                 Reader::start(panel.clone(), self.host.clone(), self.servers.clone())
@@ -64,6 +86,18 @@ impl Agent {
             }
         }
         self.servers.borrow_mut().prune();
+    }
+
+    fn follow(&self, pools: &[Pool]) {
+        let mut before = self.trackers.take();
+        for (pool, layouts) in pools.iter().filter_map(|it| Some((it, it.layouts.as_ref()?))) {
+            let known = before.iter().position(|it| Arc::ptr_eq(&it.layouts, layouts));
+            let known = known.map(|index| before.remove(index)).inspect(|it| it.adopt(pool));
+            self.trackers.borrow_mut().push(known.unwrap_or_else(|| {
+                Tracker::start(pool, layouts.clone(), self.host.clone(), self.servers.clone())
+            }));
+        }
+        before.iter().for_each(|tracker| tracker.retire());
     }
 
     /// Posts what is still to be posted, and delivers what this proxy's last writes may have made
@@ -120,11 +154,14 @@ impl Agent {
 
     async fn post(&self, batch: Batch, is_first_try: bool) {
         let posts = batch.into_iter().map(async |(server, segments)| {
-            let reader = self.reader(server)?;
-            let (health, segments) = (reader.health(server)?, Rc::<[Segment]>::from(segments));
+            let (witnesses, health) = match self.reader(server) {
+                Some(reader) => (reader.witnesses.clone(), reader.health(server)?.clone()),
+                None => self.trackers.borrow().iter().find_map(|it| it.phantom(server))?,
+            };
+            let segments = Rc::<[Segment]>::from(segments);
             // This proxy may have delivered them by itself since.
-            if !(is_first_try || health.is_behind())
-                || post(&reader.witnesses, health, segments.clone(), drop).await
+            if !(is_first_try || health.is_behind() || health.is_phantom)
+                || post(&witnesses, &health, segments.clone(), drop).await
             {
                 return None;
             }

@@ -12,6 +12,7 @@ mod agent;
 mod clearance;
 mod deliver;
 mod format;
+mod layouts;
 mod panel;
 mod post;
 mod reader;
@@ -25,6 +26,7 @@ use std::time::Duration;
 
 pub use agent::Agent;
 pub(super) use clearance::{Clearance, LASTS};
+pub use layouts::{Description, LayoutId, Layouts, Other, Phase, Place};
 pub use panel::Panel;
 use parking_lot::Mutex;
 pub use report::{Lapse, Report};
@@ -61,6 +63,8 @@ pub struct Fleet {
     to_post: Notify,
     to_read: Notify,
     has_failed: Notify,
+    /// Wakes it when a pool's view has changed, which may bring other witnesses.
+    to_widen: Notify,
     /// The number of the last batch that is on the witnesses, or could not be put there.
     posted: AtomicU64,
     has_posted: Notify,

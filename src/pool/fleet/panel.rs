@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::pool::{Endpoint, Member, Pool, ServerId};
 
-const WITNESSES: usize = 3;
+pub(super) const WITNESSES: usize = 3;
 
 /// Some witnesses, and the servers whose notices go to them.
 #[derive(Clone)]
@@ -16,7 +16,10 @@ pub struct Panel {
 }
 
 /// The first few by identity, which is a hash. Lists that differ by one member still share two.
-fn first<'a>(members: impl Iterator<Item = &'a Member>, count: usize) -> Vec<&'a Member> {
+pub(super) fn first<'a>(
+    members: impl Iterator<Item = &'a Member>,
+    count: usize,
+) -> Vec<&'a Member> {
     let remote = members.filter(|it| matches!(*it.endpoint, Endpoint::Remote(_)));
     let ranked = BTreeMap::from_iter(remote.map(|it| (it.health.id, it)));
     ranked.into_values().take(count).collect()

@@ -58,6 +58,10 @@ pub struct Report {
 
 impl Health {
     pub(super) fn lapse(&self, lapse: Lapse) {
+        // No proxy may be left that has the server, and one that has it will see the gap.
+        if self.is_phantom && lapse == Lapse::Full {
+            return;
+        }
         let (now, mut report) = (self.host.clock.now(), self.host.fleet.report.lock());
         report.lapses[lapse as usize] += 1;
         let goes_on = |it: &&mut Spell| {

@@ -88,6 +88,9 @@ pub struct Health {
     pub address: String,
     pub host: Arc<Host>,
     pub counts: Counts,
+    /// A member of another proxy's layout that the config lacks. It is always down, and what it
+    /// misses is only posted, for a proxy that has it.
+    pub is_phantom: bool,
     pub(super) clearance: Clearance,
     /// While this is `ALL_KEYS`, it is the one thing that the plain path reads.
     open_to: AtomicU8,
@@ -103,29 +106,38 @@ pub struct Health {
 
 impl Health {
     pub fn new(host: Arc<Host>, address: String, policy: Policy) -> Arc<Self> {
+        let health = Arc::new(Self::unlisted(host, address, policy, false));
+        health.host.directory.add(&health);
+        health
+    }
+
+    pub(super) fn phantom(host: Arc<Host>, address: String, policy: Policy) -> Arc<Self> {
+        Arc::new(Self::unlisted(host, address, policy, true))
+    }
+
+    fn unlisted(host: Arc<Host>, address: String, policy: Policy, is_phantom: bool) -> Self {
         let (machine, log, fences) = Default::default();
-        let health = Arc::new(Self {
+        Self {
+            is_phantom,
             id: ServerId::of(&address),
             address,
             host,
             counts: Counts::default(),
             clearance: Clearance::default(),
-            open_to: AtomicU8::new(ALL_KEYS),
+            open_to: AtomicU8::new(if is_phantom { NO_KEYS } else { ALL_KEYS }),
             withheld: Sieve::default(),
             failing: AtomicBool::new(false),
             locked: Mutex::new(Locked { policy, machine, log, fences }),
             work: Arc::default(),
             settled: Notify::new(),
-        });
-        health.host.directory.add(&health);
-        health
+        }
     }
 
     /// Makes a change, and keeps what is read without the lock in step with it.
     fn update<T>(&self, change: impl FnOnce(&mut Locked) -> T) -> T {
         let mut locked = self.locked.lock();
         let result = change(&mut locked);
-        let open_to = match locked.machine.is_up() {
+        let open_to = match locked.machine.is_up() && !self.is_phantom {
             true if locked.log.len() == 0 && locked.fences.is_empty() => ALL_KEYS,
             true => SOME_KEYS,
             false => NO_KEYS,
@@ -137,6 +149,9 @@ impl Health {
 
     /// Returns the keeper's next task, if the event is one of its own.
     pub(super) fn handle(&self, event: Event) -> Option<Task> {
+        if self.is_phantom {
+            return None;
+        }
         let now = self.host.clock.now();
         self.apply(self.update(|locked| locked.handle(event, now)), &MUST_FLUSH)
     }
@@ -254,6 +269,9 @@ impl Health {
 
     /// Records that the server missed a write to the key, which `stand_ins` took in its place.
     pub fn missed(&self, key: &[u8], stand_ins: &[Location]) {
+        if self.is_phantom {
+            return;
+        }
         self.counts.missed.fetch_add(1, Relaxed);
         let (hash, now) = (xxh3_64(key), self.host.clock.now());
         let actions = self.update(|locked| {

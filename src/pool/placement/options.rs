@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 const MAX_SALT_BYTES: usize = 256;
 
@@ -12,7 +12,7 @@ const MAX_SALT_BYTES: usize = 256;
 macro_rules! spelled {
     ($(#[$meta:meta])* $name:ident { $($(#[$attr:meta])* $case:ident = $text:literal,)* }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, PartialEq, Eq, Debug, Deserialize)]
+        #[derive(Clone, Copy, PartialEq, Eq, Debug, Deserialize, Serialize)]
         pub enum $name {
             $($(#[$attr])* #[serde(rename = $text)] $case,)*
         }
@@ -94,14 +94,22 @@ spelled! {
     }
 }
 
-#[derive(Clone, Default, PartialEq, Debug)]
+/// Witnesses store it under these names; see `docs/formats.md`.
+#[derive(Clone, Default, PartialEq, Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
 pub struct Options {
     pub scheme: Scheme,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hash: Option<Hash>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hash_tag: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hash_stop: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub hash_skip_prefix: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub salt: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub variant: Option<Variant>,
 }
 

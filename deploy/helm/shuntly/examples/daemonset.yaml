@@ -7,6 +7,7 @@ proxy:
   pool: |
     timeout = "250ms"
     replicas = 2
+    warm_for = "10m"
   tables: |
     [pools.near]
     embedded = { memory = "32MiB" }

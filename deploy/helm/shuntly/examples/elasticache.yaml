@@ -2,5 +2,6 @@
 proxy:
   pool: |
     discover = "elasticache+cluster.cfg.example.com:11211"
+    warm_for = "10m"
 nodes:
   enabled: false
