@@ -47,7 +47,7 @@ class Cache:
         self.pid = start(stack, "0", command.format(port=self.port, dir=folder), self.port)
         self.socket = stack.enter_context(socket.create_connection(("127.0.0.1", self.port)))
         self.ask([b"mg first\r\n"])
-        self.start_seconds = time.monotonic() - began
+        self.start_seconds, self.start_cpu = time.monotonic() - began, cpu_seconds(self.pid)
 
     def ask(self, commands: list[bytes]) -> bytes:
         self.socket.sendall(b"".join(commands) + b"mn\r\n")
@@ -136,8 +136,8 @@ def restart(harness: Harness) -> None:
             while "--disk" not in sizes and cache.stat("disk_items"):
                 time.sleep(0.05)
             print(f"{sizes}: {before} items of 200 bytes, {stop_seconds:.1f} s to stop,"
-                  f" {cache.start_seconds:.2f} s to serve, {time.monotonic() - began:.1f} s more to load,"
-                  f" {cache.stat('curr_items')} back", flush=True)
+                  f" {cache.start_seconds:.2f} s to serve ({cache.start_cpu:.2f} s of CPU),"
+                  f" {time.monotonic() - began:.1f} s more to load, {cache.stat('curr_items')} back", flush=True)
 
 
 def hits(harness: Harness, cache: Cache, workload: Workload, seconds: float) -> dict[str, float]:
@@ -158,7 +158,8 @@ def show(title: str, rounds: list[dict[str, float]]) -> None:
 def disk_hits(harness: Harness) -> None:
     for count, size in (500_000, 200), (150_000, 4000):
         reads = Workload(clients=16, depth=8, set_percent=0, value_bytes=size, keys=count)
-        for program, command in ("extstore", EXTSTORE), ("shuntly", TIER):
+        # With 64 MiB, shuntly would have half of the small values in memory, and extstore next to none.
+        for program, command in ("extstore", EXTSTORE), ("shuntly", TIER.replace("--memory 64", "--memory 16")):
             with running(command) as (_, cache):
                 harness.run(replace(reads.fill(), clients=1, depth=2), cache.port, 0)
                 cache.drop_page_cache()
