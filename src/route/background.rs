@@ -101,6 +101,10 @@ impl Errands {
         errand.running.close();
     }
 
+    pub fn pending(&self) -> usize {
+        self.count.load(SeqCst)
+    }
+
     /// Waits for all that have begun. A command on many keys does this first.
     pub async fn finish(&self) {
         let lines = self

@@ -106,6 +106,9 @@ impl Service {
         for _ in 0..2 {
             let _ = timeout_at(now + deadline, join_all(behind().map(tend))).await;
         }
+        if let writes @ 1.. = generation.state.errands.pending() {
+            tracing::warn!(writes, "broadcast writes were not delivered; flush their servers");
+        }
         for health in behind() {
             tracing::warn!(
                 server = health.address,

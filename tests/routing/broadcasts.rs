@@ -80,6 +80,15 @@ fn a_stop_waits_for_the_writes_that_are_on_their_way() {
 }
 
 #[test]
+fn a_stop_warns_of_the_writes_that_it_gives_up() {
+    let mut rig = Rig::with(2, "[shutdown]\ndeadline = \"1s\"", "timeout = \"20s\"", REGIONS);
+    rig.relays[B].inject(Fault::Stalled);
+    assert_eq!(rig.client.set("/*/*/k", "v"), "STORED");
+    rig.proxy.process.signal(Signal::TERM);
+    wait_until("the warning", || rig.proxy.log().contains("broadcast writes were not delivered"));
+}
+
+#[test]
 fn a_flush_comes_after_the_writes_that_are_on_their_way() {
     let mut rig = Rig::new(2, REGIONS);
     rig.relays[B].inject(Fault::Stalled);
