@@ -229,7 +229,9 @@ fn why_left_out(key: &str) -> &'static str {
         "failover_policy" => {
             "the children are tried in the order listed, so a stand-in may start cold"
         }
-        "exptime" | "enable_metaget" => "a copied item keeps the lifetime that it has left",
+        "exptime" | "enable_metaget" => {
+            "a copied item keeps the lifetime that it has left; route.ttl on the first route caps it"
+        }
         "slow_warmup" => "a server that returns empty takes all its reads at once",
         "key_fraction_range_rv" => "there are no runtime variables; edit `percent`",
         _ => "shuntly has no such setting",

@@ -131,6 +131,72 @@ fn writing_to_all_and_reading_from_one_is_replication() {
 }
 
 #[test]
+fn a_child_that_never_confirms_a_write_is_no_replica() {
+    let far = json!("AllAsyncRoute|PoolRoute|b");
+    let behind = json!({ "type": "OperationSelectorRoute", "default_policy": "PoolRoute|b", "operation_policies": { "set": far } });
+    for (children, expected) in [
+        (json!(["PoolRoute|a", far]), "route.broadcast { pools.a, pools.b }"),
+        (json!([far, "Pool|a"]), "route.broadcast { pools.a, pools.b }"),
+        (json!(["NullRoute", "PoolRoute|a"]), "route.broadcast { pools.a, route.miss() }"),
+        (json!([behind, "PoolRoute|a"]), "route.broadcast { pools.a, b_by_command }"),
+    ] {
+        let all = json!({ "type": "AllSyncRoute", "children": children });
+        let lua = code(&routed(all).lua, "--");
+        assert!(lua.contains(expected) && !lua.contains("replicate"), "{expected}\n{lua}");
+    }
+}
+
+#[test]
+fn copies_are_recognised_behind_a_cap_or_in_groups() {
+    let over = |kind: &str, children: Value| json!({ "type": kind, "children": children });
+    let selector = |set: Value, get: Value, rest: &str| {
+        routed(
+            json!({ "type": "OperationSelectorRoute", "default_policy": rest, "operation_policies": { "set": set, "get": get } }),
+        )
+    };
+    let grouped = selector(
+        over("AllSyncRoute", json!(["PoolRoute|b", "AllSyncRoute|Pool|a"])),
+        over("FailoverRoute", json!(["LatestRoute|Pool|a", "PoolRoute|b"])),
+        "PoolRoute|a",
+    );
+    let lua = code(&grouped.lua, "--");
+    assert!(lua.starts_with("local main = route.replicate { pools.a, pools.b } return"), "{lua}");
+    assert_eq!(table(&grouped)["a"]["replicas"].as_integer(), Some(3));
+
+    let near = json!({ "type": "ModifyExptimeRoute", "target": "PoolRoute|b", "exptime": 9, "action": "min" });
+    let capped = selector(
+        over("AllSyncRoute", json!(["PoolRoute|a", near])),
+        over("MissFailoverRoute", json!(["PoolRoute|b", "PoolRoute|a"])),
+        "PoolRoute|a",
+    );
+    let expected = r#"local main = route.replicate { route.ttl { pools.b, max = "9s" }, pools.a, repair = true } return"#;
+    assert!(code(&capped.lua, "--").starts_with(expected), "{}", capped.lua);
+    let moves_decider = |it: &Imported| it.notes.concat().contains("list a shared one first");
+    assert!(moves_decider(&capped) && !moves_decider(&grouped));
+}
+
+#[test]
+fn a_second_meaning_of_a_name_is_noted() {
+    let handle = |pool: &str| json!({ "name": "n", "type": "PoolRoute", "pool": pool });
+    let imported = convert(&json!({
+        "pools": pools(),
+        "named_handles": [handle("a"), handle("b")],
+        "route": { "type": "FailoverRoute", "children": [
+            handle("a"),
+            handle("c"),
+            { "type": "Pool", "name": "b" },
+            { "type": "PoolRoute", "pool": { "name": "b", "servers": ["other:1"] } },
+        ] },
+    }));
+    let notes = imported.unwrap().notes;
+    let repeats = notes.iter().filter(|it| it.contains("keeps its first meaning"));
+    assert_eq!(
+        Vec::from_iter(repeats.filter_map(|it| it.split(':').next())),
+        ["$.named_handles[1]", "$.route.children[1]", "$.route.children[3].pool"]
+    );
+}
+
+#[test]
 fn pools_keep_their_servers_weights_and_security() {
     let text = r#"/* a comment */ {
         "pools": {

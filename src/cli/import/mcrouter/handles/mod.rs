@@ -69,6 +69,8 @@ pub struct Handle {
     pub notes: Vec<Note>,
     /// Some server below gets the routing prefix that the key has here.
     pub keeps_prefix: bool,
+    /// It answers every `set` with `NOT_STORED`, whatever becomes of the item.
+    pub never_confirms: bool,
     depth: usize,
 }
 
@@ -102,6 +104,8 @@ pub struct Reader<'a> {
     pools: HashMap<&'a str, Members<'a>>,
     declared: BTreeMap<&'a str, Json<'a>>,
     named: HashMap<&'a str, Vec<Id>>,
+    /// What each name of a handle was first given to.
+    definitions: HashMap<&'a str, &'a Value>,
     /// Pools that another inherits from.
     parents: HashSet<&'a str>,
     depth: usize,
@@ -145,7 +149,8 @@ impl<'a> Reader<'a> {
             Some(handles) => {
                 for handle in handles.items()? {
                     let name = handle.object()?.need("name")?.text()?;
-                    reader.declared.entry(name).or_insert(handle);
+                    let first = reader.declared.entry(name).or_insert(handle.clone()).value;
+                    reader.repeated(name, first, &handle);
                 }
             }
             None => {}
@@ -248,6 +253,19 @@ impl<'a> Reader<'a> {
             Kind::ModifyKey { routing_prefix: Some(_), .. } => false,
             _ => children.iter().any(|&it| handles[it].keeps_prefix),
         };
+        let silent = |id: &Id| handles[*id].never_confirms;
+        let never_confirms = match &kind {
+            Kind::Null | Kind::All(Wait::None) => true,
+            Kind::All(Wait::All | Wait::Fastest | Wait::Majority)
+            | Kind::Any
+            | Kind::Hash(_)
+            | Kind::Prefixes(_) => children.iter().all(silent),
+            Kind::Operations(names) => {
+                let at = names.iter().position(|it| it == "set").unwrap_or(names.len());
+                children.get(at).is_some_and(silent)
+            }
+            _ => children.first().is_some_and(silent),
+        };
         let path = json.path.clone();
         handles.push(Handle {
             kind,
@@ -256,6 +274,7 @@ impl<'a> Reader<'a> {
             name: None,
             notes: Vec::new(),
             keeps_prefix,
+            never_confirms,
             depth,
         });
         self.known.insert(key, handles.len() - 1);
@@ -308,6 +327,7 @@ impl<'a> Reader<'a> {
     /// The handles with this name, if it has been given to any.
     fn by_name(&mut self, name: &'a str) -> Result<Option<Vec<Id>>, String> {
         if let Some(json) = self.declared.remove(name) {
+            self.definitions.insert(name, json.value);
             let list = self.list(&json)?;
             self.christen(name, list);
         }
@@ -335,8 +355,13 @@ impl<'a> Reader<'a> {
         let mut object = json.object()?;
         let name = object.text("name")?;
         // The first handle to have a name keeps it, and a later one with that name is the same.
-        if let Some(list) = name.map(|name| self.by_name(name)).transpose()?.flatten() {
-            return Ok(list);
+        if let Some(name) = name {
+            let known = self.by_name(name)?;
+            let first = *self.definitions.entry(name).or_insert(json.value);
+            if let Some(list) = known {
+                self.repeated(name, first, json);
+                return Ok(list);
+            }
         }
         let kind = object.need("type")?.text()?;
         let list = if kind == "Pool" { self.pool(json)?.handles } else { self.full(kind, object)? };
@@ -350,8 +375,22 @@ impl<'a> Reader<'a> {
             return self.pool_named(json.text()?, json);
         }
         let name = json.object()?.need("name")?.text()?;
-        self.declared_pools.entry(name).or_insert_with(|| json.clone());
+        let first = self.declared_pools.entry(name).or_insert_with(|| json.clone()).value;
+        self.repeated(name, first, json);
         self.pool_named(name, json)
+    }
+
+    /// Notes a later use of a name that says something which its definition does not.
+    fn repeated(&mut self, name: &str, first: &Value, later: &Json<'_>) {
+        let is_new = |(key, value): (&String, &Value)| {
+            key != "name" && first.get(key).map_or(key != "type", |it| it != value)
+        };
+        if later.value.as_object().is_some_and(|it| it.iter().any(is_new)) {
+            self.source.other_notes.push(later.note(format!(
+                "is left out: as in mcrouter, the name {} keeps its first meaning",
+                quoted(name)
+            )));
+        }
     }
 
     fn declared_pool(&self, name: &str, at: &Json<'_>) -> Result<Json<'a>, String> {

@@ -1,6 +1,6 @@
 //! Handles that keep a key in several places, which become replication or a broadcast.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::super::handles::{Id, Kind, Wait};
 use super::super::pools::Hashing;
@@ -18,6 +18,10 @@ const ANY: &str = "mcrouter chose one child by host or by chance; here each gets
 const BROADCAST: &str = "only the first route is read, and it alone decides commands such as add \
     and incr; the others then get the item, or lose theirs";
 const ASYNC: &str = "only set, delete and touch are passed on; incr and the like remove the key, and add does nothing";
+const UNCONFIRMED: &str = "a child that always answers NOT_STORED, as AllAsyncRoute does, is written in \
+    the background and has no say in the reply";
+const DECIDER: &str = "mcrouter sent some of add, incr, cas and the like past the copy that is read \
+    first, but here that copy decides them; if other proxies do not share it, list a shared one first";
 
 /// How a set of copies is kept.
 #[derive(Default)]
@@ -35,6 +39,13 @@ struct Way {
     passed: Vec<Id>,
     copies: Vec<Id>,
     seen: HashSet<Id>,
+}
+
+/// The copies of a set, by the handles that read them and by those handles' children.
+#[derive(Default)]
+struct Twins {
+    by_id: HashMap<Id, Id>,
+    by_children: HashMap<BTreeSet<Id>, Id>,
 }
 
 fn distinct(ids: impl IntoIterator<Item = Id>) -> Vec<Id> {
@@ -95,13 +106,14 @@ impl<'a> Translator<'a> {
         let [set, get] = ["set", "get"].map(|name| policies.get(name).copied().or(default));
         let (writer, reader) = (&handles[set?], get?);
         let Kind::All(wait) = writer.kind else { return None };
-        let all = HashSet::from_iter(writer.children.iter().copied());
-        let reads = self.way(reader, &all).filter(|_| all.len() > 1)?;
+        let all = HashSet::<Id>::from_iter(writer.children.iter().copied());
+        let twins = self.twins(&writer.children);
+        let reads = self.way(reader, &twins).filter(|_| all.len() > 1)?;
         let ways = policies
             .values()
             .copied()
             .chain(default)
-            .filter_map(|it| Some((it, self.way(it, &all)?)));
+            .filter_map(|it| Some((it, self.way(it, &twins)?)));
         let (covered, passed): (HashSet<_>, Vec<_>) =
             ways.map(|(policy, way)| (policy, way.passed)).unzip();
         let passed = distinct(passed.concat());
@@ -112,7 +124,10 @@ impl<'a> Translator<'a> {
         } else {
             // A command that was hashed finds its item on the copy that now decides it.
             let hashed = passed.iter().find_map(|&it| match &handles[it].kind {
-                Kind::Hash(hashing) if handles[it].children.len() == all.len() => {
+                Kind::Hash(hashing)
+                    if handles[it].children.len() == all.len()
+                        && handles[it].children.iter().all(|it| all.contains(it)) =>
+                {
                     Some((hashing, &handles[it].children))
                 }
                 _ => None,
@@ -127,29 +142,56 @@ impl<'a> Translator<'a> {
             self.replicate(id, &copies, rules, prefixed)
         };
         passed.into_iter().for_each(|it| self.adopt(route, it));
+        let mut deciders = ["add", "incr", "decr", "cas"]
+            .into_iter()
+            .filter_map(|name| self.way(policies.get(name).copied().or(default)?, &twins));
+        if deciders.any(|way| !way.copies.contains(&reads.copies[0])) {
+            self.note(route, id, DECIDER);
+        }
         Some((route, covered))
     }
 
+    /// Finds a copy by any handle that reads it: its own, the one whose expiry it caps, or one that
+    /// picks among the children that it writes to.
+    fn twins(&self, copies: &[Id]) -> Twins {
+        let mut twins = Twins::default();
+        for &copy in copies {
+            twins.by_id.insert(copy, copy);
+            let handle = &self.source.handles[copy];
+            match handle.kind {
+                Kind::Ttl(_) => _ = twins.by_id.entry(handle.children[0]).or_insert(copy),
+                Kind::All(Wait::All | Wait::Fastest | Wait::Majority) => {
+                    twins.by_children.insert(handle.children.iter().copied().collect(), copy);
+                }
+                _ => {}
+            }
+        }
+        twins
+    }
+
     /// `None` if the policy can lead anywhere but to these copies, or changes the request.
-    fn way(&self, policy: Id, copies: &HashSet<Id>) -> Option<Way> {
+    fn way(&self, policy: Id, twins: &Twins) -> Option<Way> {
         let (mut way, mut waiting) = (Way::default(), vec![policy]);
         while let Some(id) = waiting.pop() {
             let handle = &self.source.handles[id];
             match handle.kind {
                 _ if !way.seen.insert(id) => {}
-                _ if copies.contains(&id) => way.copies.push(id),
+                _ if twins.by_id.contains_key(&id) => way.copies.push(twins.by_id[&id]),
                 Kind::All(_)
                 | Kind::Any
                 | Kind::Failover { .. }
                 | Kind::MissFailover
                 | Kind::Hash(_) => {
                     way.passed.push(id);
-                    waiting.extend(handle.children.iter().rev());
+                    match twins.by_children.get(&handle.children.iter().copied().collect()) {
+                        Some(&copy) => way.copies.push(copy),
+                        None => waiting.extend(handle.children.iter().rev()),
+                    }
                 }
                 _ => return None,
             }
         }
-        Some(way)
+        Some(Way { copies: distinct(way.copies), ..way })
     }
 
     fn broadcast(&mut self, id: Id, copies: &[Id], prefixed: bool) -> usize {
@@ -160,6 +202,28 @@ impl<'a> Translator<'a> {
     }
 
     fn replicate(&mut self, id: Id, copies: &[Id], rules: Rules, prefixed: bool) -> usize {
+        // Replication would take `NOT_STORED` for a refusal, and remove the item from that copy.
+        let handles = &self.source.handles;
+        let (mut later, mut waited): (Vec<Id>, Vec<Id>) =
+            copies.iter().partition(|&&it| handles[it].never_confirms);
+        if !later.is_empty() && copies.len() > 1 {
+            if waited.is_empty() || (rules.is_ordered && later[0] == copies[0]) {
+                (waited, later) = (copies[..1].into(), copies[1..].into());
+            }
+            let mut targets = vec![match waited[..] {
+                [only] => self.route(only, prefixed),
+                _ => self.replicate(id, &waited, rules, prefixed),
+            }];
+            for copy in later {
+                targets.extend(match handles[copy].kind {
+                    Kind::All(Wait::None) => self.all(&handles[copy].children, prefixed),
+                    _ => vec![self.route(copy, prefixed)],
+                });
+            }
+            let route = self.call("broadcast", &targets, []);
+            [BROADCAST, UNCONFIRMED].into_iter().for_each(|it| self.note(route, id, it));
+            return route;
+        }
         let Rules { is_majority, repair, is_ordered, hashing } = rules;
         let min_writes = is_majority.then_some(copies.len() / 2 + 1);
         let route =
