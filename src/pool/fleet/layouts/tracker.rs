@@ -26,12 +26,15 @@ const SURVEYED: usize = 32;
 const MINORITY_GRACE: Duration = Duration::from_millis(300);
 const MAJORITY_GRACE: Duration = Duration::from_millis(50);
 
+/// A register, and the endpoint that it was made for.
+type Reached = (Arc<Endpoint>, Rc<Register>);
+
 pub struct Tracker {
     pub layouts: Arc<Layouts>,
     host: Arc<Host>,
     servers: Rc<RefCell<Servers>>,
     course: RefCell<Course>,
-    registers: RefCell<BTreeMap<ServerId, (Arc<Endpoint>, Rc<Register>)>>,
+    registers: RefCell<BTreeMap<ServerId, Reached>>,
     /// Rises whenever another layout is wanted, which voids a reading that is under way.
     changes: Cell<u64>,
     is_retired: Cell<bool>,
