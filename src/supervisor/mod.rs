@@ -82,6 +82,8 @@ async fn supervise(flags: Flags, config: Arc<Config>, inherited: Inherited) -> R
     let (mut hangup, mut terminate) =
         (listen(SignalKind::hangup())?, listen(SignalKind::terminate())?);
     let mut interrupt = listen(SignalKind::interrupt())?;
+    // Past `ulimit -f` a write then fails, where this would end the process.
+    let _too_large = listen(SignalKind::from_raw(libc::SIGXFSZ))?;
     // A signal cuts short a start or a reload, which may be waiting for a name server.
     let mut supervisor = tokio::select! {
         started = Supervisor::start(flags, config, inherited) => started?,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::TempDir;
 
 use crate::rig::*;
@@ -217,6 +218,58 @@ fn a_disk_that_cannot_be_used_leaves_a_memory_cache() {
         assert_says(&proxy.http("/status").1, &["\"up\":false"]);
         assert_eq!(stop(proxy).matches("the disk is given up").count(), 1);
     }
+}
+
+#[test]
+fn a_dir_that_is_away_for_a_while_brings_back_nothing_stale() {
+    for at_start in [true, false] {
+        let dir = folder(&[]);
+        let [here, away] = ["store", "away"].map(|name| dir.path().join(name));
+        let proxy = start(&dir, TIER);
+        proxy.client().set("k", "old");
+        stop(proxy);
+        let running = (!at_start).then(|| start(&dir, TIER));
+        put(&away, "not a directory");
+        let swap = || renameat_with(CWD, &here, CWD, &away, RenameFlags::EXCHANGE).unwrap();
+        swap();
+        let mut proxy = running.unwrap_or_else(|| start(&dir, TIER));
+        fill(&mut proxy.client());
+        if at_start {
+            wait_until("it says so", || proxy.log().contains("empty it before the next start"));
+        }
+        swap();
+        assert_eq!(proxy.client().set("k", "new"), "STORED");
+        match at_start {
+            true => drop(stop(proxy)),
+            false => proxy.process.kill(),
+        }
+        assert_ne!(start(&dir, TIER).client().get("k").as_deref(), Some("old"));
+    }
+}
+
+#[test]
+fn a_crash_loop_pushes_no_item_out() {
+    let dir = folder(&[]);
+    let proxy = start(&dir, TIER);
+    proxy.client().set("k", "v");
+    stop(proxy);
+    let files = [(); 3].map(|()| {
+        start(&dir, TIER).process.kill();
+        Vec::from_iter(contents(&dir).into_keys())
+    });
+    assert_eq!(files[0], files[2]);
+    assert_eq!(start(&dir, TIER).client().get("k").as_deref(), Some("v"));
+}
+
+#[test]
+fn a_limit_on_the_size_of_files_leaves_a_memory_cache() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+    let dir = folder(&[]);
+    let proxy = start(&dir, TIER);
+    let limit = Rlimit { current: Some(100_000), maximum: Some(100_000) };
+    prlimit(Some(Pid::from_child(&proxy.process.0)), Resource::Fsize, limit).unwrap();
+    fill(&mut proxy.client());
+    wait_until("the disk is given up", || disk(&proxy, "up") == 0.0);
 }
 
 #[test]

@@ -64,9 +64,24 @@ fn commit(store: &Store, log: &Log, clock: &Clock) {
 /// A thread of its own, since the others may be the ones that are stuck.
 fn guard(store: &Store, log: &Log, _: &Clock) {
     log.await_end();
-    while log.has_failed() && !store.discard() && !log.is_closed() {
+    if !log.has_failed() || discard(store) {
+        return;
+    }
+    while !log.is_closed() && !store.discard() {
         std::thread::sleep(PERIOD);
     }
+}
+
+/// Returns false, and says so, if a later start might believe the files.
+fn discard(store: &Store) -> bool {
+    let is_discarded = store.discard();
+    if let Some(dir) = store.settings().dir.as_ref().filter(|_| !is_discarded) {
+        tracing::error!(
+            dir = %dir.path.display(),
+            "any files in `dir` are out of date, and cannot be removed; empty it before the next start"
+        );
+    }
+    is_discarded
 }
 
 /// Waits for the work, unless `progress` stands still for so many ticks.
@@ -124,7 +139,7 @@ pub async fn close(store: Arc<Store>, is_current: bool, clock: Clock) -> bool {
     let Some(log) = store.log().cloned() else { return false };
     let work = spawn_blocking(move || {
         let is_saved = is_current && store.save(|| moment(&clock));
-        _ = is_saved || store.discard();
+        _ = is_saved || discard(&store);
         is_saved
     });
     let counts = [&log.counts.bytes_written, &log.counts.waited_reads, &log.counts.synced_segments];

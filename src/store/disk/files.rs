@@ -1,11 +1,13 @@
 //! The files of one `dir`, behind a seam at which tests inject faults.
 
-use std::fs::{self, DirBuilder, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind, IoSliceMut};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use rustix::io::{ReadWriteFlags, preadv2};
+use rustix::fs::{AtFlags, Dir, Mode, OFlags, openat, unlinkat};
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 
 pub trait Files: Send + Sync {
     fn names(&self) -> io::Result<Vec<String>>;
@@ -48,57 +50,56 @@ pub trait File: Send + Sync {
     }
 }
 
-/// A real directory, locked for as long as this lives.
+/// A real directory, locked for as long as this lives. Files are reached through the locked
+/// descriptor, since the path may come to name another directory, or none.
 pub struct Folder {
     path: PathBuf,
-    /// If it could not be opened, every use fails with the reason.
-    lock: io::Result<fs::File>,
+    lock: OnceLock<fs::File>,
 }
 
 impl Folder {
     /// Makes it if need be, and changes nothing in it. `None` if someone else holds it.
     pub fn lock(path: &Path) -> Option<Self> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
-        let lock = match made.and_then(|()| fs::File::open(path)).map(|it| (it.try_lock(), it)) {
-            Ok((Ok(()), folder)) => Ok(folder),
-            Ok((Err(TryLockError::WouldBlock), _)) => return None,
-            Ok((Err(TryLockError::Error(error)), _)) | Err(error) => Err(error),
-        };
-        Some(Self { path: path.into(), lock })
+        let folder = Self { path: path.into(), lock: OnceLock::new() };
+        let is_taken = folder.locked().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        (!is_taken).then_some(folder)
     }
 
+    /// One that could not be opened is tried again at each use, since it may hold old files.
     fn locked(&self) -> io::Result<&fs::File> {
-        self.lock.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))
+        if let Some(folder) = self.lock.get() {
+            return Ok(folder);
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
+        let folder = fs::File::open(&self.path)?;
+        folder.try_lock()?;
+        Ok(self.lock.get_or_init(|| folder))
     }
 
-    fn file(&self, name: &str, is_new: bool) -> io::Result<Box<dyn File>> {
-        self.locked()?;
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create_new(is_new).mode(0o600);
-        Ok(Box::new(options.custom_flags(libc::O_NOFOLLOW).open(self.path.join(name))?))
+    fn file(&self, name: &str, flags: OFlags) -> io::Result<Box<dyn File>> {
+        let flags = flags | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(Box::new(fs::File::from(openat(self.locked()?, name, flags, Mode::RUSR | Mode::WUSR)?)))
     }
 }
 
 impl Files for Folder {
     fn names(&self) -> io::Result<Vec<String>> {
-        self.locked()?;
-        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        fs::read_dir(&self.path)?.map(|entry| entry.map(name)).collect()
+        let entries = Dir::read_from(self.locked()?)?;
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn File>> {
-        self.file(name, false)
+        self.file(name, OFlags::empty())
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn File>> {
-        self.file(name, true)
+        self.file(name, OFlags::CREATE | OFlags::EXCL)
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.locked()?;
-        match fs::remove_file(self.path.join(name)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            result => result,
+        match unlinkat(self.locked()?, name, AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
+            result => Ok(result?),
         }
     }
 
@@ -113,11 +114,13 @@ impl File for fs::File {
     }
 
     fn read_at(&self, bytes: &mut [u8], offset: u64, wait: bool) -> io::Result<usize> {
-        match wait {
-            true => FileExt::read_at(self, bytes, offset),
-            false => {
-                Ok(preadv2(self, &mut [IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT)?)
-            }
+        if wait {
+            return FileExt::read_at(self, bytes, offset);
+        }
+        match preadv2(self, &mut [IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT)? {
+            // Linux 5.9 and 5.10 may say so before the end of the file.
+            0 => Err(ErrorKind::WouldBlock.into()),
+            count => Ok(count),
         }
     }
 

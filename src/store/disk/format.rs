@@ -154,6 +154,7 @@ impl State {
 
 /// A journal's entries: a fingerprint, and the length of the segment's next record, which is that
 /// fingerprint's from now on. A length of 0 is a tombstone: the fingerprint has no record.
+#[derive(Clone)]
 pub struct Entries<'a>(&'a [u8]);
 
 impl Iterator for Entries<'_> {

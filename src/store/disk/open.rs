@@ -162,6 +162,11 @@ impl Log {
             else {
                 break;
             };
+            // Or a crash loop, whose every start adds a segment, would push the others out.
+            if found.is_empty() && entries.clone().next().is_none() {
+                link = before;
+                continue;
+            }
             let (len, items) = entries.fold((0, 0), |(bytes, items), (_, len)| {
                 (bytes + len, items + if len > 0 { 1 } else { -1 })
             });
@@ -169,7 +174,7 @@ impl Log {
                 skip(&self.dir, &name, "is damaged");
                 break;
             }
-            let file = (len > 0).then(|| self.open_items(link.start, len)).flatten();
+            let file = (len > 0).then(|| self.open_items(link.start, len, state.trust)).flatten();
             let segment =
                 Segment { start: link.start, items: file.map(Into::into).unwrap_or_default() };
             let bytes = link.len + HEADER_BYTES as u64 + len;
@@ -181,9 +186,7 @@ impl Log {
             link = before;
         }
         let start = found.first().map_or(state.newest.start, |(_, span, _)| span.end) + 1;
-        if found.is_empty() {
-            self.journal.lock().state.newest = Link::default();
-        }
+        self.journal.lock().state.newest = found.first().map(|it| it.0).unwrap_or_default();
         let (mut queue, mut links) = (self.queue.lock(), Vec::new());
         for (link, span, items) in found.into_iter().rev() {
             links.push((link, items));
@@ -197,15 +200,19 @@ impl Log {
         (links.into_iter().map(|(link, _)| link).collect(), items as usize)
     }
 
-    fn open_items(&self, start: u64, len: u64) -> Option<Box<dyn File>> {
-        let name = Kind::Items.name(start);
+    fn open_items(&self, start: u64, len: u64, trust: Trust) -> Option<Box<dyn File>> {
+        // After a kill, a journal may well be ahead of its items.
+        let (name, was_saved) = (Kind::Items.name(start), trust == Trust::Always);
         let opened = self
             .files
             .open(&name)
             .and_then(|it| Ok((it.read(0, HEADER_BYTES, true)?, it.len()?, it)));
+        if !was_saved && opened.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::NotFound) {
+            return None;
+        }
         let checked = opened.map_err(|_| "cannot be read").and_then(|(header, size, file)| {
             Kind::Items.body(&header)?;
-            if size < HEADER_BYTES as u64 + len {
+            if was_saved && size < HEADER_BYTES as u64 + len {
                 tracing::warn!(
                     dir = self.dir,
                     file = name,
