@@ -47,7 +47,7 @@ pub struct Routes {
     /// The traits of all routes together, for those that only a function leads to.
     pub all: Traits,
     builder: Rc<Builder>,
-    sandbox: Option<Sandbox>,
+    sandbox: Option<Rc<Sandbox>>,
 }
 
 impl Routes {
@@ -60,8 +60,13 @@ impl Routes {
         self.builder.spellings.stem(key)
     }
 
+    /// The routes' functions can be called only while this is held.
+    pub fn script(&self) -> Option<Rc<dyn std::any::Any>> {
+        Some(self.sandbox.clone()?)
+    }
+
     pub fn warnings(&self) -> Vec<String> {
-        self.sandbox.iter().flat_map(Sandbox::warnings).collect()
+        self.sandbox.iter().flat_map(|it| it.warnings()).collect()
     }
 
     /// Each pair of pools, both ways round, that can stand in for one another.
@@ -85,7 +90,7 @@ pub fn compile(
     let (mut root, sandbox) = match (&script, builder.pools.as_slice()) {
         (Some(script), _) => {
             let sandbox = script.sandbox().map_err(|error| describe(&error))?;
-            (script.run(&sandbox, &builder)?, Some(sandbox))
+            (script.run(&sandbox, &builder)?, Some(Rc::new(sandbox)))
         }
         (None, [only]) => (only.node.clone(), None),
         (None, _) => (builder.add(Reject::no_route())?, None),

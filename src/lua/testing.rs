@@ -29,5 +29,5 @@ pub fn compile<R: Route + 'static>(
     };
     let (builder, sandbox) = (Rc::new(builder), script.sandbox().map_err(|it| it.to_string())?);
     let root = script.run(&sandbox, &builder)?;
-    Ok(Routes { root, all: builder.finish(), builder, sandbox: Some(sandbox) })
+    Ok(Routes { root, all: builder.finish(), builder, sandbox: Some(sandbox.into()) })
 }

@@ -235,7 +235,7 @@ impl Node {
         worker.errands.set((count + 1, bytes + len));
         let Origin { listener, pool, .. } = &*context.journey.origin;
         let origin = Origin { client: NOBODY, listener: listener.clone(), pool: pool.clone() };
-        let context = Context::new(worker.clone(), Rc::new(origin), context.journey.started);
+        let context = context.afresh(Rc::new(origin));
         let (target, key) = (self.clone(), key.clone());
         tokio::task::spawn_local(async move {
             wait_for(earlier).await;

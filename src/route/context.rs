@@ -1,5 +1,6 @@
 //! What travels down the tree with a request that has left the plain path.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -52,6 +53,8 @@ pub struct Journey {
     /// Set where only a reading of the fleet's boards that began after this will do.
     pub(super) since: Cell<Option<Time>>,
     pub replay: RefCell<Option<Box<Replay>>>,
+    /// Keeps the routes' functions alive for work that outlasts both its request and a reload.
+    pub script: RefCell<Option<Rc<dyn Any>>>,
     calls: Cell<u32>,
 }
 
@@ -89,6 +92,7 @@ impl Context {
             receipt: Cell::default(),
             since: Cell::default(),
             replay: RefCell::default(),
+            script: RefCell::default(),
             calls: Cell::default(),
         };
         Self {
@@ -120,12 +124,16 @@ impl Context {
 
     /// A journey of its own, for work that outlasts or outnumbers what one request may do.
     pub fn detached(&self) -> Self {
-        let Journey { worker, origin, started, .. } = &*self.journey;
-        Self {
-            depth: self.depth,
-            sends: self.sends.clone(),
-            ..Self::new(worker.clone(), origin.clone(), *started)
-        }
+        let fresh = self.afresh(self.journey.origin.clone());
+        Self { depth: self.depth, sends: self.sends.clone(), ..fresh }
+    }
+
+    /// A new request on the same routes.
+    pub(super) fn afresh(&self, origin: Rc<Origin>) -> Self {
+        let Journey { worker, started, script, .. } = &*self.journey;
+        let fresh = Self::new(worker.clone(), origin, *started);
+        fresh.journey.script.replace(script.borrow().clone());
+        fresh
     }
 
     pub(super) fn note_receipt(&self, receipt: Receipt) {

@@ -84,6 +84,7 @@ impl Pipeline {
         let context = Context::new(tree.worker.clone(), turn.origin.clone(), slot.started);
         let journey = context.journey.clone();
         journey.replay.replace(replay);
+        journey.script.replace(tree.routes.script());
         journey.meter.set(slot.meter.clone());
         journey.is_repeat.set(slot.is_repeat);
         self.spawn(index, Some(journey), async move {
