@@ -7,6 +7,7 @@ use fastrand::Rng;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::fleet::events::{PREFIX, Span, Trouble};
 use super::server::Mischief::{self, *};
 use super::world::World;
 
@@ -23,14 +24,18 @@ enum Fault {
     Reset,
     KillServer,
     Evict,
+    /// Some of the fleet's items on a server are overwritten with garbage.
+    Damage,
     KillProxy,
+    /// As in a deploy, the next may start before it has ended.
+    StopProxy,
     Freeze,
     Reload,
 }
 
 use Fault::*;
 
-const FAULTS: [Fault; 22] = [
+const FAULTS: [Fault; 25] = [
     Cut,
     Cut,
     Cut,
@@ -50,7 +55,10 @@ const FAULTS: [Fault; 22] = [
     KillServer,
     Evict,
     Evict,
+    Damage,
     KillProxy,
+    KillProxy,
+    StopProxy,
     Freeze,
     Reload,
 ];
@@ -64,7 +72,7 @@ pub async fn torment(world: Rc<World>, mut rng: Rng) {
     loop {
         // Some faults show only when one server fails twice.
         let server = if rng.usize(..3) > 0 { victim } else { rng.usize(..world.servers.len()) };
-        sleep(Duration::from_millis(rng.u64(1..most_millis))).await;
+        sleep(Duration::from_millis(rng.u64(1..most_millis)) * world.scenario.pace).await;
         if world.scenario.has_edits && rng.u64(..1200) < most_millis {
             inject(&world, Reload, server, &mut rng);
         } else if let Some(&fault) = rng.choice(&faults) {
@@ -75,7 +83,8 @@ pub async fn torment(world: Rc<World>, mut rng: Rng) {
 
 fn inject(world: &Rc<World>, fault: Fault, server: usize, rng: &mut Rng) {
     let machine = rng.usize(..world.machines.len());
-    let span = Duration::from_millis(rng.u64(5..LONGEST.as_millis() as u64));
+    let hiccup = Duration::from_millis(rng.u64(5..LONGEST.as_millis() as u64));
+    let span = hiccup * world.scenario.pace;
     let (until, seed) = (Instant::now() + span, rng.u64(..));
     let machines = if rng.bool() { machine..machine + 1 } else { 0..world.machines.len() };
     let ways = [("to", 0..1), ("from", 1..2), ("to and from", 0..2)];
@@ -86,22 +95,41 @@ fn inject(world: &Rc<World>, fault: Fault, server: usize, rng: &mut Rng) {
         Cut | Lossy => {
             format!("{fault:?} for {span:?}: machines {machines:?} {way} server {server}")
         }
-        KillProxy | Freeze => format!("{fault:?} for {span:?}: machine {machine}"),
+        KillProxy | StopProxy | Freeze => format!("{fault:?} for {span:?}: machine {machine}"),
         Reload => "the files change".into(),
         _ => format!("{fault:?} for {span:?}: server {server}"),
     });
+    let (servers, machines, lasts) = match fault {
+        Cut => (1 << server, machines.map(|it| 1 << it).sum(), span),
+        Lossy => (1 << server, machines.map(|it| 1 << it).sum(), span + hiccup),
+        Stall | Misbehave(_) | KillServer => (1 << server, u32::MAX, span),
+        Reset => (1 << server, u32::MAX, Duration::ZERO),
+        Freeze => (u32::MAX, 1 << machine, span),
+        Evict | Damage | KillProxy | StopProxy | Reload => (0, 0, Duration::ZERO),
+    };
+    let span = Span::new(world.log.now(), world.log.millis(Instant::now() + lasts));
+    world.log.events().troubles.push(Trouble { span, servers, machines });
     let server = || world.servers[server].0.lock();
     match fault {
         Cut => paths.for_each(|mut path| path.cut_until = path.cut_until.max(until)),
-        Lossy => paths.for_each(|mut path| (path.lossy_until, path.most_hiccup) = (until, span)),
+        Lossy => paths.for_each(|mut path| (path.lossy_until, path.most_hiccup) = (until, hiccup)),
         Stall => server().stalled_until = until,
         Misbehave(mischief) => server().mischief = Some((mischief, until)),
         Reset => server().hang_up(),
         KillServer => server().kill(until),
-        Evict => server().memcached.evict(|| rng.bool()),
+        Evict => server().lose(|it| it.evict(|| rng.bool())),
+        Damage => server().lose(|it| it.damage(PREFIX, || rng.bool())),
         Freeze => _ = world.proxy(machine).as_ref().map(|proxy| proxy.frozen_until.set(until)),
-        KillProxy => {
-            if world.machines[machine].proxy.take().is_some() {
+        KillProxy | StopProxy => {
+            if let Some(proxy) = world.machines[machine].proxy.take() {
+                if matches!(fault, StopProxy) {
+                    let world = world.clone();
+                    world.stopping.update(|count| count + 1);
+                    spawn_local(async move {
+                        proxy.stop().await;
+                        world.stopping.update(|count| count - 1);
+                    });
+                }
                 let world = world.clone();
                 spawn_local(async move {
                     sleep_until(until).await;

@@ -92,8 +92,10 @@ pub struct Traits {
     pub forgets: bool,
     /// Items are copied or named by records on the servers, which another proxy could race with.
     pub copies: bool,
-    /// Items lie in the proxy: `near`, an embedded pool.
+    /// Items lie in an embedded pool, which no other proxy sees.
     pub is_local: bool,
+    /// The milliseconds that `near` and `namespace` add to the second between proxies.
+    pub lag: u64,
     pub is_chunked: bool,
     pub has_namespace: bool,
     /// Each edition of the script keeps the key in a new place.

@@ -4,6 +4,7 @@
 mod check;
 mod client;
 mod faults;
+mod fleet;
 mod history;
 mod log;
 mod memcached;
@@ -25,9 +26,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::task::LocalSet;
 
+use self::fleet::Tally;
 use self::log::Log;
 
 const SEEDS: Range<u64> = 0..300;
+/// The percentage of reads across proxies that must have no excuse for a stale value.
+const LEAST_HELD: u64 = 18;
 /// Real time, for a loop that never yields.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -47,8 +51,14 @@ fn note_panics() {
     });
 }
 
-/// The breaches of the promises in one run, and its history if that is wanted.
-fn simulate(seed: u64, wants_history: bool) -> (Vec<String>, String) {
+struct Verdict {
+    breaches: Vec<String>,
+    tally: Tally,
+    /// Empty unless it was wanted.
+    history: String,
+}
+
+fn simulate(seed: u64, may_share: bool, wants_history: bool) -> Verdict {
     note_panics();
     let (history, (finished, breaches)) = (Arc::<Mutex<String>>::default(), mpsc::channel());
     let text = wants_history.then(|| history.clone());
@@ -58,14 +68,16 @@ fn simulate(seed: u64, wants_history: bool) -> (Vec<String>, String) {
             let mut builder = tokio::runtime::Builder::new_current_thread();
             let runtime = builder.enable_time().start_paused(true).build().unwrap();
             let _entered = runtime.enter();
-            LocalSet::new().block_on(&runtime, run::run(seed, Log::new(text)))
+            LocalSet::new().block_on(&runtime, run::run(seed, may_share, Log::new(text)))
         }));
-        _ = finished.send([PANICS.take(), breaches.unwrap_or_default()].concat());
+        let (breaches, tally) = breaches.unwrap_or_default();
+        _ = finished.send(([PANICS.take(), breaches].concat(), tally));
     });
     thread.unwrap();
-    let breaches = breaches.recv_timeout(PATIENCE);
+    let hang = |_| (vec!["hang: the run does not end".into()], Tally::default());
+    let (breaches, tally) = breaches.recv_timeout(PATIENCE).unwrap_or_else(hang);
     let history = history.lock().clone();
-    (breaches.unwrap_or_else(|_| vec!["hang: the run does not end".into()]), history)
+    Verdict { breaches, tally, history }
 }
 
 fn seeds() -> Range<u64> {
@@ -78,9 +90,10 @@ fn seeds() -> Range<u64> {
 #[test]
 fn every_seed_keeps_the_promises() {
     let (started, wants_history) = (Instant::now(), std::env::var_os("SIM_HISTORY").is_some());
-    let mut failed = Vec::new();
+    let (mut failed, mut all) = (Vec::new(), Tally::default());
     for seed in seeds() {
-        let (breaches, history) = simulate(seed, wants_history);
+        let Verdict { breaches, tally, history } = simulate(seed, true, wants_history);
+        all.add(&tally);
         print!("{history}");
         if let Some(first) = breaches.first() {
             println!("seed {seed}, the first of {} breaches: {first}", breaches.len());
@@ -90,7 +103,17 @@ fn every_seed_keeps_the_promises() {
     }
     let (count, seconds) = (seeds().count(), started.elapsed().as_secs_f64());
     println!("{count} seeds in {seconds:.1} s, {:.1} a second", count as f64 / seconds);
+    println!("{all}");
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+    assert!(count < SEEDS.count() || all.percent_held() >= LEAST_HELD, "too much is excused");
+}
+
+#[test]
+fn proxies_that_do_not_share_missed_writes_serve_stale_values() {
+    let is_stale = |it: &String| it.starts_with("stale:");
+    let fails = |&seed: &u64| simulate(seed, false, false).breaches.iter().any(is_stale);
+    let failed = SEEDS.into_iter().find(fails).expect("some seed must fail");
+    println!("without sharing, seed {failed} is the first to fail");
 }
 
 /// Another process has other addresses, and other seeds for its hash maps.
@@ -103,7 +126,7 @@ fn a_seed_gives_the_same_history_in_another_process() {
     let output = String::from_utf8(output.stdout).unwrap();
     let mut rest = &output[..];
     for seed in seeds {
-        let history = simulate(seed, true).1;
+        let history = simulate(seed, true, true).history;
         assert!(history.lines().count() > 500, "seed {seed} did next to nothing");
         let found = rest.split_once(&history);
         rest = found.unwrap_or_else(|| panic!("seed {seed} has two histories")).1;

@@ -14,14 +14,16 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinHandle, LocalSet, spawn_local};
 use tokio::time::{Instant, sleep_until};
 
+use super::fleet::events::Span;
+use super::log::Log;
 use super::pipe::{End, SharedPath};
-use super::scenario::{Files, address};
+use super::scenario::{Files, MOST_SERVERS, address};
 use super::server::Server;
 use crate::clock::Clock;
 use crate::config::{Config, Flags, Sources};
 use crate::generation::{Backing, Discovered, Generation};
 use crate::net::Stream;
-use crate::pool::{Dialling, Host, Network, Remote};
+use crate::pool::{Dialling, Health, Host, Network, Remote};
 use crate::route::ProxyState;
 use crate::server::admission::Accepted;
 use crate::server::{Job, Order};
@@ -43,7 +45,7 @@ impl Network for Uplink {
     }
 
     fn dial<'a>(&'a self, remote: &'a Remote, _: &'a [SocketAddr]) -> Dialling<'a, Stream> {
-        let number = (0..self.servers.len()).find(|&it| address(it) == remote.address.to_string());
+        let number = number_of(&remote.address.to_string());
         let (server, paths) = &self.servers[number.unwrap()];
         Box::pin(async { Ok(Box::new(server.connect(self.machine, paths).await?) as Stream) })
     }
@@ -55,8 +57,11 @@ pub struct Proxy {
     /// The edition that it serves, and the latest that it has been told to load.
     pub editions: Rc<Cell<(usize, usize)>>,
     service: Rc<Service>,
-    reloads: mpsc::UnboundedSender<(Files, usize)>,
+    /// Closing it tells the proxy to stop.
+    reloads: Option<mpsc::UnboundedSender<(Files, usize)>>,
+    stopped: oneshot::Receiver<()>,
     task: JoinHandle<()>,
+    log: Log,
 }
 
 fn build(state: Arc<ProxyState>, files: Files, previous: Option<&Generation>) -> Arc<Generation> {
@@ -64,6 +69,19 @@ fn build(state: Arc<ProxyState>, files: Files, previous: Option<&Generation>) ->
     let sources = Sources::of([("shuntly.toml", &*files.toml), ("routes.lua", &*files.script)]);
     let config = Arc::new(Config::load(&flags, &sources).unwrap());
     Generation::build(state, config, previous, &Discovered::new(), Backing::Real).unwrap()
+}
+
+fn number_of(server: &str) -> Option<usize> {
+    (0..MOST_SERVERS).find(|&it| address(it) == server)
+}
+
+fn note_unwitnessed(generation: &Generation, log: &Log) {
+    for (health, _) in &generation.servers {
+        let mut witnessed = generation.panels.iter().flat_map(|it| &it.servers);
+        if !witnessed.any(|it| it.health.id == health.id) {
+            log.events().unwitnessed |= number_of(&health.address).map_or(0, |it| 1 << it);
+        }
+    }
 }
 
 async fn drive(mut tasks: LocalSet, frozen_until: Rc<Cell<Instant>>) {
@@ -87,14 +105,17 @@ impl Proxy {
         (files, edition): (Files, usize),
         (unix_time, seed): (Duration, u64),
         uplink: Uplink,
+        log: &Log,
     ) -> Self {
         let host = Host::new(Clock::starting_at(unix_time), seed, Box::new(uplink));
         let (tasks, editions) = (LocalSet::new(), Rc::new(Cell::new((edition, edition))));
         let ((started, service), (reloads, mut orders)) =
             (oneshot::channel(), mpsc::unbounded_channel());
-        let served = editions.clone();
+        let (served, (has_stopped, stopped), own_log) =
+            (editions.clone(), oneshot::channel(), log.clone());
         tasks.spawn_local(async move {
             let generation = build(ProxyState::new(host), files, None);
+            note_unwitnessed(&generation, &own_log);
             let threads = generation.config.threads;
             let launch = |job: Job| {
                 spawn_local(job.run());
@@ -105,19 +126,29 @@ impl Proxy {
             while let Some((files, edition)) = orders.recv().await {
                 let previous = service.proxy.current.load_full();
                 let generation = build(previous.state.clone(), files, Some(&previous));
+                note_unwitnessed(&generation, &own_log);
                 service.replace(&generation).await.unwrap();
                 served.set((edition, served.get().1));
             }
+            service.stop().await;
+            _ = has_stopped.send(());
         });
         let frozen_until = Rc::new(Cell::new(Instant::now()));
         let task = spawn_local(drive(tasks, frozen_until.clone()));
         let service = service.await.expect("the proxy starts");
-        Self { number, frozen_until, editions, service, reloads, task }
+        let (reloads, log) = (Some(reloads), log.clone());
+        Self { number, frozen_until, editions, service, reloads, stopped, task, log }
+    }
+
+    /// Ends it as a signal would.
+    pub async fn stop(mut self) {
+        self.reloads = None;
+        _ = (&mut self.stopped).await;
     }
 
     pub fn reload(&self, files: Files, edition: usize) {
         self.editions.set((self.editions.get().0, edition));
-        _ = self.reloads.send((files, edition));
+        self.reloads.iter().for_each(|it| _ = it.send((files.clone(), edition)));
     }
 
     pub fn accept(&self, stream: End, listener: usize) {
@@ -126,19 +157,33 @@ impl Proxy {
         self.service.workers.deal(|seat| Order::Serve(accepted, seat));
     }
 
-    /// The servers that are down, or are owed or kept from some key.
+    /// The servers that are down, are owed or kept from some key, or have an open notice. Like a
+    /// request, it has the boards read.
     pub fn troubles(&self) -> Vec<String> {
         let generation = self.service.proxy.current.load();
         let all = generation.servers.iter().map(|(health, _)| health);
-        let troubled = all.filter(|it| !it.is_clear() || it.is_behind());
-        troubled
-            .map(|it| format!("{}, up: {}, owed: {}", it.address, it.is_up(), it.owed()))
-            .collect()
+        let host = &self.service.proxy.host;
+        let trouble = |it: &Arc<Health>| {
+            let has_notice = host.fleet.report.lock().notices.contains_key(&it.id);
+            let (is_cleared, up, owed) = (it.is_cleared(host.clock.now()), it.is_up(), it.owed());
+            (!it.is_clear() || it.is_behind() || has_notice || !is_cleared)
+                .then(|| format!("{}, up: {up}, owed: {owed}, notice: {has_notice}", it.address))
+        };
+        all.filter_map(trouble).collect()
     }
 }
 
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.task.abort();
+        let (host, mut events) = (&self.service.proxy.host, self.log.events());
+        events.deaths.push((self.number, self.log.now()));
+        for spell in &host.fleet.report.lock().recent {
+            let [first, last] =
+                [spell.first, spell.last].map(|it| self.log.millis(host.clock.instant(it)));
+            let (proxy, lapse, server) = (self.number, spell.lapse, &spell.server);
+            self.log.note(|| format!("proxy {proxy} had {lapse:?} on {server}, {first} to {last}"));
+            events.lapses.extend(number_of(server).map(|it| (it, Span::new(first, last))));
+        }
     }
 }

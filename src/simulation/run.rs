@@ -11,6 +11,8 @@ use tokio::time::{Instant, sleep};
 use super::check::{Arrivals, check};
 use super::client::Client;
 use super::faults::{LONGEST, torment};
+use super::fleet::events::{Span, Trouble};
+use super::fleet::{Run, Tally};
 use super::history::Kind;
 use super::log::Log;
 use super::scenario::Scenario;
@@ -23,9 +25,9 @@ const MILLIS: u64 = 1600;
 const RECOVERY: Duration = Duration::from_secs(10);
 
 /// Returns the breaches of the promises.
-pub async fn run(seed: u64, log: Log) -> Vec<String> {
+pub async fn run(seed: u64, may_share: bool, log: Log) -> (Vec<String>, Tally) {
     let rng = &mut Rng::with_seed(seed);
-    let scenario = Scenario::new(rng);
+    let scenario = Scenario::new(rng, may_share);
     log.note(|| scenario.to_string());
     let world = &Rc::new(World::new(scenario, rng, log));
     let machines = 0..world.machines.len();
@@ -43,13 +45,15 @@ pub async fn run(seed: u64, log: Log) -> Vec<String> {
     let work = |number| {
         let client = Client::new(world, number % machines.len(), rng.fork());
         let batches = BATCHES.div_ceil(clients as u64);
-        spawn_local(client.work(batches, MILLIS / batches))
+        spawn_local(client.work(batches, MILLIS * u64::from(world.scenario.pace) / batches))
     };
     join_all(Vec::from_iter((0..clients).map(work))).await;
     tormentor.abort();
 
     if world.scenario.has_faults {
-        recover(world).await;
+        recover(world, rng).await;
+    } else {
+        sleep(3 * LONGEST).await;
     }
     for kind in [Kind::Get, Kind::Set, Kind::Get] {
         sweep(world, kind, rng).await;
@@ -60,7 +64,13 @@ pub async fn run(seed: u64, log: Log) -> Vec<String> {
         arrivals.unrepeatable.append(&mut server.arrivals.unrepeatable);
         arrivals.stored.append(&mut server.arrivals.stored);
     }
-    [world.breaches.take(), check(&world.history.take(), &world.scenario.keys, &arrivals)].concat()
+    // A proxy tells of its lapses as it ends.
+    world.machines.iter().for_each(|it| drop(it.proxy.take()));
+    let (history, scenario) = (world.history.take(), &world.scenario);
+    let (times, machines) = (&world.times.take(), &world.starts.take());
+    let run = Run { scenario, events: &world.log.events(), times, machines };
+    let (stale, tally) = if scenario.shares { run.check(&history) } else { Default::default() };
+    ([world.breaches.take(), check(&history, &scenario.keys, &arrivals), stale].concat(), tally)
 }
 
 /// One command on every key, through one proxy after another.
@@ -70,20 +80,24 @@ async fn sweep(world: &Rc<World>, kind: Kind, rng: &mut Rng) {
     }
 }
 
-async fn recover(world: &World) {
+async fn recover(world: &Rc<World>, rng: &mut Rng) {
     if let Some(old) = world.scenario.old_server {
         let server = &mut *world.servers[old].0.lock();
         server.kill(Instant::now());
         server.memcached.is_old = false;
+        let span = Span::new(world.log.now(), world.log.now());
+        world.log.events().troubles.push(Trouble { span, servers: 1 << old, machines: u32::MAX });
     }
     // What a fault held up can be held up once more on its way back.
-    sleep(3 * LONGEST).await;
+    sleep((world.scenario.pace + 2) * LONGEST).await;
+    // Every write is over a second old, and the proxies have been idle.
+    sweep(world, Kind::Get, rng).await;
     let deadline = Instant::now() + RECOVERY;
     let troubles = || {
         let of = |machine| world.proxy(machine).as_ref().unwrap().troubles();
         Vec::from_iter((0..world.machines.len()).flat_map(of))
     };
-    while !troubles().is_empty() {
+    while !troubles().is_empty() || world.stopping.get() > 0 {
         if Instant::now() > deadline {
             return world.breaches.borrow_mut().push(format!("no recovery: {:?}", troubles()));
         }

@@ -7,7 +7,8 @@ use fastrand::Rng;
 use super::history::{Key, Kind, Traits};
 use super::trees::{EDITION, Route, Script};
 
-pub const MOST_PROXIES: usize = 8;
+const MOST_PROXIES: usize = 8;
+pub const MOST_SERVERS: usize = 5;
 /// Takes a piece of a chunked value, but no large value.
 pub const SMALL_ITEMS: usize = 1536;
 /// A pool fills from no more than four earlier sets of members.
@@ -35,6 +36,15 @@ pub struct Files {
 
 pub struct Scenario {
     pub has_faults: bool,
+    /// How many times longer than usual the run and its faults last.
+    pub pace: u32,
+    /// The pools' longest, in milliseconds, if there are faults.
+    pub timeout: u64,
+    /// Every pool shares its missed writes, so the promise across proxies holds.
+    pub shares: bool,
+    pub members_change: bool,
+    /// A bit for each server that is at some time the only one of a pool.
+    pub lone_servers: u32,
     /// Its editions differ in where keys go.
     pub has_edits: bool,
     /// Each server's item limit.
@@ -114,6 +124,7 @@ fn preamble(rng: &mut Rng, script: &str) -> String {
              [[listen]]\naddress = \"127.0.0.1:2\"\nname = \"second\"\n\
              [limits]\nlua_time = \"1h\"\n";
     toml += ["", "", "", "client_requests = 3\n"][rng.usize(..4)];
+    toml += "[shutdown]\ndeadline = \"2s\"\n";
     for name in ["near", "own"].iter().filter(|name| script.contains(&format!("pools.{name}"))) {
         _ = writeln!(
             toml,
@@ -159,9 +170,10 @@ fn script(
 }
 
 impl Scenario {
-    pub fn new(rng: &mut Rng) -> Self {
+    /// Unless it `may_share`, no pool shares its missed writes, whatever the checker is told.
+    pub fn new(rng: &mut Rng, may_share: bool) -> Self {
         let has_faults = !one_in(rng, 4);
-        let (count, has_small) = (rng.usize(2..=5), one_in(rng, 3));
+        let (count, has_small) = (rng.usize(2..=MOST_SERVERS), one_in(rng, 3));
         let limit = |_| if has_small && rng.bool() { SMALL_ITEMS } else { 1 << 20 };
         let servers = Vec::from_iter((0..count).map(limit));
         let (pools, are_apart) = (rng.usize(2..=count.min(3)), rng.bool());
@@ -196,20 +208,28 @@ impl Scenario {
         let (script, families, is_apart) = script(rng, leaves);
 
         let preamble = preamble(rng, &script);
-        // The checker knows only the promise that each proxy keeps by itself.
-        let mut common = String::from("share_missed_writes = false\n");
+        let (shares, pace) = (!one_in(rng, 8), if rng.bool() { 4 } else { 1 });
+        for pool in &mut pools {
+            let shares = (one_in(rng, 3) || shares) && may_share;
+            _ = writeln!(pool.settings, "share_missed_writes = {shares}");
+        }
+        let (mut common, mut lone_servers) = (String::new(), 0);
         common += if members_change { "warm_for = \"1h\"\n" } else { "" };
         if has_faults {
             _ = writeln!(common, "probe_interval = \"{}ms\"", rng.usize(5..30));
             common += if one_in(rng, 8) { "missed_writes = 2\nrejoin = \"flush\"\n" } else { "" };
         }
-        let mut timeout = if has_faults { rng.usize(40..80) } else { 10_000 };
+        let mut timeout = if has_faults { rng.u64(40..80) } else { 10_000 };
+        // Long enough for a write to be posted while it is in flight.
+        timeout += if pace > 1 && one_in(rng, 4) { 350 } else { 0 };
         let editions = Vec::from_iter((0..EDITIONS).map(|edition| {
             if edition > 0 && members_change {
                 rng.choice(pools.iter_mut()).unwrap().change_members(rng, count);
             }
             // A server with new settings gets new connections.
-            timeout += usize::from(one_in(rng, 3));
+            timeout += u64::from(one_in(rng, 3));
+            let lone = pools.iter().filter(|it| it.servers.len() == 1);
+            lone.for_each(|it| lone_servers |= 1 << it.servers[0]);
             let (mut toml, common) =
                 (preamble.clone(), format!("{common}timeout = \"{timeout}ms\"\n"));
             pools.iter().enumerate().for_each(|(number, it)| it.write(&mut toml, number, &common));
@@ -221,8 +241,8 @@ impl Scenario {
             first.script = first.script.replace("route.warm", "function(it) return it.from end");
         }
 
-        let fleet =
-            if one_in(rng, 100) { MOST_PROXIES } else { [1, 1, 1, 2, 2, 3, 4][rng.usize(..7)] };
+        let fleet = [1, 1, 2, 2, 2, 3, 3, 4, rng.usize(5..=MOST_PROXIES)][rng.usize(..9)];
+        let shared = if fleet > 1 { rng.usize(1..=3) } else { 0 };
         let has_large = has_small || script.contains("chunk") || one_in(rng, 4);
         let mut keys_of = |owner: &str, count: usize| {
             let names = (0..).map(|it| {
@@ -240,10 +260,10 @@ impl Scenario {
             rng.shuffle(&mut keys);
             keys
         };
-        let mut keys = keys_of("s", usize::from(fleet > 1));
+        let mut keys = keys_of("s", shared);
         let shared = keys.clone();
         let proxies = Vec::from_iter((0..fleet).map(|proxy| {
-            let own = keys_of(&format!("p{proxy}"), (5 / fleet).max(2));
+            let own = keys_of(&format!("p{proxy}"), (5 / fleet).max(1));
             keys.extend(own.clone());
             [own, shared.clone()].concat()
         }));
@@ -252,7 +272,23 @@ impl Scenario {
         let extras = extras.into_iter().filter(|_| rng.bool()).collect();
         let old_server = (has_faults && one_in(rng, 12)).then(|| rng.usize(..count));
         let has_edits = members_change || script.contains(EDITION);
-        Self { has_faults, has_edits, servers, old_server, proxies, keys, first, editions, extras }
+        let timeout = if has_faults { timeout } else { 0 };
+        Self {
+            has_faults,
+            pace,
+            timeout,
+            shares,
+            members_change,
+            lone_servers,
+            has_edits,
+            servers,
+            old_server,
+            proxies,
+            keys,
+            first,
+            editions,
+            extras,
+        }
     }
 }
 

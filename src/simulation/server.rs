@@ -11,6 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::check::Arrivals;
+use super::fleet::events::Landing;
 use super::history::{MIRRORED, unrepeatable};
 use super::log::Log;
 use super::memcached::{Command, Memcached};
@@ -50,8 +51,13 @@ impl Machine {
 
     pub fn kill(&mut self, until: Instant) {
         self.hang_up();
-        self.memcached.evict(|| true);
+        self.lose(|memcached| memcached.evict(|| true));
         self.dead_until = until;
+    }
+
+    pub fn lose(&mut self, items: impl FnOnce(&mut Memcached)) {
+        items(&mut self.memcached);
+        self.log.events().losses.push((self.number, self.log.now()));
     }
 
     /// Returns whether the connection goes on.
@@ -65,7 +71,8 @@ impl Machine {
             }
             _ => self.memcached.run(command, self.log.unix_time().as_secs() as i64, out),
         }
-        self.record(command, &out[start..]);
+        self.record(proxy, command, &out[start..]);
+        self.log.events().watch([self.number, proxy], command, &out[start..], self.log.now());
         self.log.note(|| {
             let reply = out[start..].split(|&byte| byte == b'\r').next().unwrap_or_default();
             let (reply, mischief) =
@@ -88,7 +95,7 @@ impl Machine {
         matches!(mischief, Some((Mischief::Garbage | Mischief::AnotherKey, _)))
     }
 
-    fn record(&mut self, command: &Command<'_>, reply: &[u8]) {
+    fn record(&mut self, machine: usize, command: &Command<'_>, reply: &[u8]) {
         let line = command.line;
         // `chunk` appends under a token, and again if that is refused.
         if !(line.starts_with("get") || (line.ends_with(" MA") && reply.starts_with(b"EX"))) {
@@ -98,7 +105,12 @@ impl Machine {
             && matches!(&reply[..2], b"ST" | b"HD")
             && !line.contains(MIRRORED)
         {
-            self.arrivals.stored.push(command.item_flags().into());
+            let id = command.item_flags().into();
+            self.arrivals.stored.push(id);
+            let adds = line.starts_with("add") || line.contains(" ME");
+            let is_copy = adds && unrepeatable(line, command.data).is_none();
+            let landing = Landing { server: self.number, machine, at: self.log.now(), is_copy };
+            self.log.events().landings.entry(id).or_default().push(landing);
         }
     }
 }

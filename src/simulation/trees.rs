@@ -48,6 +48,7 @@ fn any_of(routes: &[Route]) -> Traits {
         forgets: any(|it| it.forgets),
         copies: any(|it| it.copies),
         is_local: any(|it| it.is_local),
+        lag: routes.iter().map(|it| it.traits.lag).max().unwrap_or(0),
         is_chunked: any(|it| it.is_chunked),
         has_namespace: any(|it| it.has_namespace),
         moves: any(|it| it.moves),
@@ -99,17 +100,18 @@ impl<'a> Script<'a> {
     }
 
     fn near(&mut self, child: &Route) -> Route {
-        let (ttl, only_hot) = (self.one_of(&["50ms", "1s", "1m"]), self.rng.usize(..8) == 0);
-        let options = format!("cache = pools.near, ttl = \"{ttl}\", only_hot = {only_hot}");
+        let (ttl, only_hot) = ([50, 1000, 60_000][self.rng.usize(..3)], self.rng.usize(..8) == 0);
+        let options = format!("cache = pools.near, ttl = \"{ttl}ms\", only_hot = {only_hot}");
         let mut near = self.wrap("near", child, &options);
-        near.traits.is_local = true;
+        near.traits.lag += ttl;
         near
     }
 
     fn namespace(&mut self, child: &Route) -> Route {
-        let options = format!("cache_for = \"{}\"", self.one_of(&["20ms", "1s", "1m"]));
-        let mut route = self.wrap("namespace", child, &options);
+        let life = [20, 1000, 60_000][self.rng.usize(..3)];
+        let mut route = self.wrap("namespace", child, &format!("cache_for = \"{life}ms\""));
         let traits = &mut route.traits;
+        traits.lag += life;
         (traits.has_namespace, traits.drops, traits.copies) = (true, true, true);
         route
     }

@@ -33,8 +33,12 @@ pub struct World {
     pub edition: Cell<usize>,
     pub history: RefCell<Vec<Operation>>,
     pub breaches: RefCell<Vec<String>>,
-    ticks: Cell<u64>,
-    starts: Cell<usize>,
+    /// The time of each tick.
+    pub times: RefCell<Vec<u64>>,
+    /// The machine of each proxy so far.
+    pub starts: RefCell<Vec<usize>>,
+    /// How many proxies have been told to stop, and have not ended.
+    pub stopping: Cell<usize>,
 }
 
 impl World {
@@ -50,7 +54,7 @@ impl World {
             Machine { uplink, proxy: RefCell::default(), skew: Duration::from_millis(skew) }
         }));
         let is_calm = Cell::new(!scenario.has_faults);
-        let (edition, history, breaches, ticks, starts) = Default::default();
+        let (edition, history, breaches, times, starts, stopping) = Default::default();
         Self {
             scenario,
             log,
@@ -60,15 +64,19 @@ impl World {
             edition,
             history,
             breaches,
-            ticks,
+            times,
             starts,
+            stopping,
         }
     }
 
     /// Numbers operations and connections, and orders all that clients do.
     pub fn tick(&self) -> u64 {
-        self.ticks.update(|ticks| ticks + 1);
-        self.ticks.get()
+        let mut times = self.times.borrow_mut();
+        // No write has the number 0, which is also the flags of the proxies' own items.
+        let tick = times.len().max(1);
+        times.resize(tick + 1, self.log.now());
+        tick as u64
     }
 
     pub fn proxy(&self, machine: usize) -> Ref<'_, Option<Proxy>> {
@@ -81,11 +89,13 @@ impl World {
 
     pub async fn start(&self, machine: usize, files: Files, seed: u64) {
         let Machine { uplink, proxy, skew } = &self.machines[machine];
-        let number = self.starts.replace(self.starts.get() + 1);
+        let number = self.starts.borrow().len();
+        self.starts.borrow_mut().push(machine);
         self.log.note(|| format!("machine {machine} starts proxy {number}"));
         let unix_time = self.log.unix_time() + *skew - Duration::from_secs(MOST_SKEW);
         let files = (files, self.edition.get());
-        proxy.replace(Some(Proxy::start(number, files, (unix_time, seed), uplink.clone()).await));
+        let started = Proxy::start(number, files, (unix_time, seed), uplink.clone(), &self.log);
+        proxy.replace(Some(started.await));
     }
 
     pub fn reload(&self, machine: usize) {

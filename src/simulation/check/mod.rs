@@ -68,12 +68,14 @@ struct Item<'a> {
 }
 
 impl Item<'_> {
-    /// Whether the promises tie the two together. This is all that the checker knows of fleets.
+    /// Whether the promises tie the two together at once. The simulation's `fleet` has what holds
+    /// only after a second.
     fn binds(&self, one: &Operation, other: &Operation) -> bool {
         let Key { traits, is_shared, .. } = *self.key;
         if one.proxy != other.proxy {
             let is_one_place =
-                !(traits.copies || traits.is_local || traits.refuses || traits.moves);
+                !(traits.copies || traits.is_local || traits.refuses || traits.moves)
+                    && traits.lag == 0;
             // A proxy that was killed took its log with it, however calm things are by now.
             return is_one_place && self.operations.iter().all(|it| it.is_calm);
         }

@@ -112,6 +112,14 @@ impl Memcached {
         self.items.retain(|_, _| !chosen());
     }
 
+    /// Overwrites the values of some of the keys that start with `prefix`.
+    pub fn damage(&mut self, prefix: &str, mut chosen: impl FnMut() -> bool) {
+        let keys = self.items.keys().filter(|key| key.starts_with(prefix.as_bytes()) && chosen());
+        for key in Vec::from_iter(keys.cloned()) {
+            self.put(&key, self.item(b"\x01garbage", 0, 0));
+        }
+    }
+
     /// Carries the command out at `now`, in Unix seconds, and appends its reply.
     pub fn run(&mut self, command: &Command<'_>, now: i64, out: &mut Vec<u8>) {
         self.now = now;
