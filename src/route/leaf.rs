@@ -168,6 +168,10 @@ impl Leaf {
             (false, true) if self.takes(key) => {
                 context.note_receipt(health.share_missed(key, &how.written))
             }
+            // Posting is all that can be done for a phantom, so it is no failure.
+            (false, _) if health.is_phantom && self.takes(key) => {
+                context.note_receipt(health.share_missed(key, &[]))
+            }
             (false, _) => {
                 return self.serve(&Request::new(Command::Delete, key.clone()), context).await;
             }
