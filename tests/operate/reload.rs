@@ -101,12 +101,15 @@ fn a_request_in_flight_finishes_on_the_old_pool_before_the_clients_next() {
 
 #[test]
 fn an_unchanged_server_keeps_its_connections() {
-    let (kept, added) = (Memcached::start(), Memcached::start());
-    let proxy = Proxy::start(&format!("threads = 1\n{}", pool("main", [&kept])), "");
+    let [kept, other, added] = [(); 3].map(|()| Memcached::start());
+    let proxy = Proxy::start(&format!("threads = 1\n{}", pool("main", [&kept, &other])), "");
     let (mut client, mut direct) = (proxy.client(), kept.client());
-    client.set("k", "v");
+    (0..50).for_each(|n| assert_eq!(client.set(&format!("k{n}"), "v"), "STORED"));
+    // As a witness it has one more connection, which must stay too.
+    wait_until("its board is read", || direct.stat("cmd_touch") > 0);
     let connections = direct.stat("total_connections");
-    for (name, servers) in [("main", vec![&kept, &added]), ("renamed", vec![&kept])] {
+    for (name, servers) in [("main", vec![&kept, &other, &added]), ("renamed", vec![&kept, &other])]
+    {
         change(&proxy, "shuntly.toml", &format!("threads = 1\n{}", pool(name, servers)));
         let writes = direct.stat("cmd_set");
         (0..50).for_each(|n| assert_eq!(client.set(&format!("k{n}"), "v"), "STORED"));
