@@ -44,6 +44,7 @@ struct Activity {
     writes: u32,
     permits: u32,
     copies: u32,
+    checks: u32,
     version: u64,
 }
 
@@ -77,7 +78,7 @@ impl Overlaps {
         let mut keys = self.shard(id).keys.lock();
         let activity = keys.entry(id).or_default();
         let result = change(activity);
-        if activity.writes + activity.permits + activity.copies == 0 {
+        if activity.writes + activity.permits + activity.copies + activity.checks == 0 {
             keys.remove(&id);
         }
         result
@@ -131,6 +132,12 @@ pub struct Commit {
     pub context: Context,
 }
 
+/// A copy that is yet to be compared with its source; see `recheck`.
+pub struct Check {
+    id: u64,
+    context: Context,
+}
+
 impl Scope {
     fn id(self, key: &Key) -> u64 {
         key.hash().wrapping_add(self as u64)
@@ -155,6 +162,10 @@ impl Scope {
             overlaps.shard(id).until_landed(|| overlaps.update(id, |it| it.copies == 0)).await;
         }
         write
+    }
+
+    pub fn has_check(self, key: &Key, context: &Context) -> bool {
+        context.proxy().overlaps.update(self.id(key), |activity| activity.checks > 0)
     }
 
     /// `None` while another request is writing the key.
@@ -182,6 +193,19 @@ impl Permit<'_> {
         let mut context = context.clone();
         context.begun.copying[self.scope as usize] = Some(self.id);
         Some(Commit { id: self.id, context })
+    }
+}
+
+impl Commit {
+    pub fn check(&self, context: &Context) -> Check {
+        context.proxy().overlaps.update(self.id, |activity| activity.checks += 1);
+        Check { id: self.id, context: context.clone() }
+    }
+}
+
+impl Drop for Check {
+    fn drop(&mut self) {
+        self.context.proxy().overlaps.update(self.id, |activity| activity.checks -= 1);
     }
 }
 

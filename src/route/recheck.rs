@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::overlap::Commit;
+use super::overlap::{Commit, Scope};
 use super::{Context, Node};
 use crate::clock::Time;
 use crate::protocol::{Command, Reply, Request};
@@ -40,6 +40,7 @@ pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, co
     let (key, copied) = (add.key.clone(), xxh3_64(&add.value));
     let due = Time((context.now() + QUICK).0.next_multiple_of(BEAT_MICROS));
     context.journey.worker.rechecks.update(|count| count + 1);
+    let check = commit.check(&context);
     tokio::task::spawn_local(async move {
         let is_copied = |it: &Reply| it.is_ok() && xxh3_64(it.data()) == copied;
         let read = async |route: &Node, command| {
@@ -52,6 +53,7 @@ pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, co
         context.journey.since.set(Some(due));
         let original = read(&source, Command::Get).await;
         context.journey.since.set(None);
+        drop(check);
         if !original.is_failed() && !is_copied(&original) {
             let found = read(&target, Command::Gets).await;
             if found.is_failed() || (is_copied(&found) && token.is_none_or(|it| it == found.cas)) {
@@ -60,6 +62,16 @@ pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, co
         }
         context.journey.worker.rechecks.update(|count| count - 1);
     });
+}
+
+/// A touch leaves a copy's token as it was, so invalidating the source would look like a delete to
+/// the check. Until then the source is touched instead. Returns whether it was.
+pub(super) async fn pass_on_touch(source: &Node, request: &Request, context: &Context) -> bool {
+    if !request.command.touches() || !Scope::Warm.has_check(&request.key, context) {
+        return false;
+    }
+    let touch = Request { ttl: request.ttl, ..Request::new(Command::Touch, request.key.clone()) };
+    source.call(&touch, &context.aside()).await.is_ok()
 }
 
 /// Call after any write, begun at `began`, to routes that copies are made to.

@@ -138,6 +138,9 @@ impl Warm {
         if !request.outdates(&reply) && !request.supersedes() {
             return reply;
         }
+        if reply.is_ok() && !stays && recheck::pass_on_touch(other, request, &context).await {
+            return reply;
+        }
         let removal = context.invalidate(other, &request.key).await;
         recheck::after_delete(&[home], request, began, &context).await;
         if blind && reply.is_miss() && removal.is_ok() { removal } else { reply }

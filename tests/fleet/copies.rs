@@ -16,6 +16,8 @@ fn a_copy_does_not_undo_a_delete(routes: &str) {
     }
     source.direct().set("kept", "value");
     assert!(copier.get("kept").is_some());
+    // Its check comes before that of `k`, and must not take this for a delete.
+    assert_eq!(copier.ask("touch kept 1000"), "TOUCHED");
 
     source.direct().set("k", "doomed");
     target.fail_for(&a, Fault::Holding("doomed"));

@@ -100,6 +100,7 @@ fn a_thousand_reloads_under_load_cause_no_error_no_miss_and_no_growth() {
     assert_eq!(proxy.metric("shuntly_server_errors_total"), 0.0);
     for server in &servers {
         let mut direct = server.client();
-        wait_until("old connections close", || direct.stat("curr_connections") <= 3);
+        // One for each worker, one as a witness, and this one.
+        wait_until("old connections close", || direct.stat("curr_connections") <= 4);
     }
 }

@@ -11,7 +11,7 @@ pub mod relay;
 pub mod twemproxy;
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -31,10 +31,13 @@ pub fn free_port() -> u16 {
     let ports = std::iter::repeat_with(|| {
         12_000 + (start + u32::from(NEXT.fetch_add(1, Ordering::Relaxed))) % 20_000
     });
-    ports
-        .map(|port| port as u16)
-        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
-        .unwrap()
+    // It does not listen, since a child that another thread has just forked would keep it open.
+    let is_free = |&port: &u16| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, port).into()).is_ok()
+    };
+    ports.map(|port| port as u16).find(is_free).unwrap()
 }
 
 #[track_caller]
