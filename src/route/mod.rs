@@ -127,6 +127,8 @@ pub struct Traits {
     pub keeps_copies: bool,
     /// It has servers that other proxies may write to; see `share_missed_writes`.
     pub is_shared: bool,
+    /// A plain read may go to a copy in the proxy's zone, and not to the authority.
+    pub reads_by_zone: bool,
     /// Its children can stand in for one another. This one is not inherited.
     pub joins: bool,
     /// It has more than one server to try. This one is not inherited.
@@ -143,6 +145,7 @@ impl Traits {
         self.forks |= other.forks;
         self.renames |= other.renames;
         self.fills |= other.fills;
+        self.reads_by_zone |= other.reads_by_zone;
         self.is_shared |= other.is_shared;
         self.keeps_copies |= other.keeps_copies;
     }

@@ -202,6 +202,7 @@ impl Route for Placed {
 
     fn traits(&self, traits: &mut Traits) {
         traits.fills = self.replication.as_ref().is_some_and(|rules| rules.repair);
+        traits.reads_by_zone = self.replication.as_ref().is_some_and(|rules| rules.zone.is_some());
         if self.leaves.iter().any(|leaf| leaf.zone != traits.zone) {
             traits.zone = None;
         }

@@ -258,6 +258,7 @@ impl Route for Replicate {
 
     fn traits(&self, traits: &mut Traits) {
         traits.fills |= self.rules.repair;
+        traits.reads_by_zone |= self.rules.zone.is_some();
         traits.joins = true;
     }
 }

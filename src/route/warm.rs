@@ -90,6 +90,10 @@ pub(super) async fn fill(
         }
         if added.is_ok() || (added.is_failed() && added.sent) {
             recheck::after_copy(target, source, &add, commit);
+        } else if added.is_miss() && request.wants_token {
+            // The target holds nothing, like a fading layout, so the token must be the source's.
+            drop(commit);
+            return Filled { reply: hit_or_miss(source, request, context).await, stays: true };
         }
     }
     if request.wants_token { hit_or_miss(target, request, context).await } else { found }.into()
@@ -117,7 +121,10 @@ impl Warm {
     /// Fills the key for a write that acts on the item. Returns whether the item is still only on
     /// the old route.
     async fn stays_behind(&self, request: &Request, context: &Context) -> bool {
-        let get = &Request::new(Command::Get, request.key.clone());
+        // The authority must have the item, whatever a nearer copy holds.
+        let Traits { reads_by_zone, scripted, .. } = self.new.traits;
+        let command = if reads_by_zone || scripted { Command::Gets } else { Command::Get };
+        let get = &Request::new(command, request.key.clone());
         match request.cas {
             0 => self.read(get, context).await.stays,
             // A token is good only for the item as it lies, and reading it for a copy can change that.

@@ -36,6 +36,7 @@ fn an_item_that_cannot_be_copied_stays() {
         "warm { a, from = b }",
         "get k           | a get k; b mg k ~ = hit x t? | hit x
          mg k v          | a mg k v; b mg k ~ = hit x X; b mg k v = hit x | hit x
+         gets k          | a gets k; b mg k ~ = hit x; a add k ~ = miss; b gets k = hit x | hit x
          incr k 1        | a get k; b mg k ~ = hit 1 t?; b incr k 1 = hit 2; a invalidate k | hit 2
          cas k 0 0 1 5/y | a get k; b get k = hit x; b cas ~ = exists | exists",
     );
