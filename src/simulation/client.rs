@@ -68,7 +68,7 @@ impl Client {
 
     /// Clients wake at about the same time and start with the same key, so that they race.
     pub async fn work(mut self, batches: u64, beat: u64) {
-        self.workload.is_binary = self.rng.usize(..4) == 0;
+        self.workload.is_binary = self.rng.usize(..4) == 0 && self.workload.can_be_binary();
         for _ in 0..batches {
             let millis = self.world.log.unix_time().as_millis() as u64;
             let waits = self.rng.usize(..4) > 0;

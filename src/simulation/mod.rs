@@ -30,6 +30,8 @@ use self::fleet::Tally;
 use self::log::Log;
 
 const SEEDS: Range<u64> = 0..300;
+/// Seeds beyond those that have found a fault. A change to the generator gives them other runs.
+const PINNED: &[u64] = &[1415, 1711, 2967];
 /// The percentage of reads across proxies that must have no excuse for a stale value.
 const LEAST_HELD: u64 = 18;
 /// Real time, for a loop that never yields.
@@ -106,6 +108,13 @@ fn every_seed_keeps_the_promises() {
     println!("{all}");
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
     assert!(count < SEEDS.count() || all.percent_held() >= LEAST_HELD, "too much is excused");
+}
+
+#[test]
+fn pinned_seeds_keep_the_promises() {
+    for &seed in PINNED {
+        assert_eq!(simulate(seed, true, false).breaches, [""; 0], "seed {seed}");
+    }
 }
 
 #[test]

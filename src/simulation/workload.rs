@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::history::{Key, Kind, Kind::*, Operation, Protocol, is_counter};
 
+const MAX_KEY: usize = 250;
 const WRITES: [Kind; 14] =
     [Set, Set, Set, Set, Set, Delete, Delete, Add, Replace, Cas, Append, Append, Touch, Gat];
 
@@ -65,8 +66,13 @@ impl Workload {
         (0..len).map(next).collect()
     }
 
+    /// The binary protocol has no long keys, and a client needs some key to send.
+    pub fn can_be_binary(&self) -> bool {
+        self.keys.iter().any(|key| key.name.len() <= MAX_KEY)
+    }
+
     fn can_send(&self, key: &Key) -> bool {
-        !self.is_binary || key.name.len() <= 250
+        !self.is_binary || key.name.len() <= MAX_KEY
     }
 
     fn plain(&self, kind: Kind, key: &Key) -> Operation {
