@@ -19,6 +19,7 @@ const GREETING: &str = "version\r\nmn\r\n";
 /// Every server answers this, in one line. twemproxy before 0.5 hangs up on `version`.
 const PLAIN_GREETING: &str = "delete shuntly:probe\r\n";
 const GAT: &str = "gat 1 shuntly:probe\r\n";
+const SANE: [&str; 6] = ["VERSION", "MN", "EN", "ERROR", "CLIENT_ERROR", "SERVER_ERROR"];
 const MAX_LINE: u64 = 1024;
 
 pub struct Connection {
@@ -48,6 +49,11 @@ impl Remote {
             return Ok(Connection { stream, dialect });
         }
         drop(stream);
+        // Garbage is a fault, and says nothing of what the server lacks.
+        let is_sane = |line: &String| line.is_empty() || SANE.iter().any(|it| line.starts_with(it));
+        if !is_sane(&version) || !is_sane(&noop) {
+            return Err(io::Error::other("a malformed answer to the handshake"));
+        }
         let (_, [gat]) = self.ask(network, &found, GAT).await?;
         let has_gat = ["END", "VALUE ", "SERVER_ERROR "].iter().any(|it| gat.starts_with(it));
         Ok(Connection { stream: plain, dialect: Dialect::without_meta(&version, has_gat) })
