@@ -64,6 +64,103 @@ tests:
             exp_annotations:
               summary: m:11211 keeps going down and coming back.
 
+  # In these three, m goes bad after 20 minutes. So is o from the start, but so is all of its pool.
+  - name: ShuntlyServerMissing
+    interval: 1m
+    input_series:
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="m:11211", pool="main"}'
+        values: 1x40
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="n:11211", pool="main"}'
+        values: 1x40
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="o:11211", pool="other"}'
+        values: 1x40
+      - series: 'shuntly_server_hits_total{job="shuntly", instance="a:9150", server="m:11211"}'
+        values: 0+900x20 18500+500x19
+      - series: 'shuntly_server_misses_total{job="shuntly", instance="a:9150", server="m:11211"}'
+        values: 0+100x20 2500+500x19
+      - series: 'shuntly_server_hits_total{job="shuntly", instance="a:9150", server="n:11211"}'
+        values: 0+900x40
+      - series: 'shuntly_server_misses_total{job="shuntly", instance="a:9150", server="n:11211"}'
+        values: 0+100x40
+      - series: 'shuntly_server_hits_total{job="shuntly", instance="a:9150", server="o:11211"}'
+        values: 0+500x40
+      - series: 'shuntly_server_misses_total{job="shuntly", instance="a:9150", server="o:11211"}'
+        values: 0+500x40
+    alert_rule_test:
+      - { alertname: ShuntlyServerMissing, eval_time: 19m, exp_alerts: [] }
+      - alertname: ShuntlyServerMissing
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly, pool: main, server: "m:11211" }
+            exp_annotations:
+              summary: The hit ratio of m:11211 is 40% below the best in pool main.
+
+  - name: ShuntlyServerFailing
+    interval: 1m
+    input_series:
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="m:11211", pool="main"}'
+        values: 1x40
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="n:11211", pool="main"}'
+        values: 1x40
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="o:11211", pool="other"}'
+        values: 1x40
+      - series: 'shuntly_server_errors_total{job="shuntly", instance="a:9150", server="m:11211"}'
+        values: 0x20 100+100x19
+      - series: 'shuntly_server_errors_total{job="shuntly", instance="a:9150", server="n:11211"}'
+        values: 0x40
+      - series: 'shuntly_server_errors_total{job="shuntly", instance="a:9150", server="o:11211"}'
+        values: 0+100x40
+      - series: 'shuntly_server_requests_total{job="shuntly", instance="a:9150", server="m:11211"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_requests_total{job="shuntly", instance="a:9150", server="n:11211"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_requests_total{job="shuntly", instance="a:9150", server="o:11211"}'
+        values: 0+1000x40
+    alert_rule_test:
+      - { alertname: ShuntlyServerFailing, eval_time: 19m, exp_alerts: [] }
+      - alertname: ShuntlyServerFailing
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly, pool: main, server: "m:11211" }
+            exp_annotations:
+              summary: m:11211 fails 10% more of its requests than the best in pool main.
+
+  - name: ShuntlyServerSlow
+    interval: 1m
+    input_series:
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="m:11211", pool="main"}'
+        values: 1x40
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="n:11211", pool="main"}'
+        values: 1x40
+      - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="o:11211", pool="other"}'
+        values: 1x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="m:11211", le="0.001"}'
+        values: 0+1000x20 20000x19
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="m:11211", le="0.1"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="m:11211", le="+Inf"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="n:11211", le="0.001"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="n:11211", le="0.1"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="n:11211", le="+Inf"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="o:11211", le="0.001"}'
+        values: 0x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="o:11211", le="0.1"}'
+        values: 0+1000x40
+      - series: 'shuntly_server_latency_seconds_bucket{job="shuntly", instance="a:9150", server="o:11211", le="+Inf"}'
+        values: 0+1000x40
+    alert_rule_test:
+      - { alertname: ShuntlyServerSlow, eval_time: 19m, exp_alerts: [] }
+      - alertname: ShuntlyServerSlow
+        eval_time: 39m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly, pool: main, server: "m:11211" }
+            exp_annotations:
+              summary: m:11211 takes 100 times as long as the best in pool main.
+
   - name: ShuntlyPoolSlow
     interval: 1m
     input_series:

@@ -31,6 +31,51 @@ groups:
         annotations:
           summary: "{{ $labels.server }} keeps going down and coming back."
 
+      # Each of these three has a figure for every server of every pool, and compares it with the pool's best.
+      - record: pool_server:shuntly_hit_ratio:rate5m
+        expr: |
+          sum by (job, server) (rate(shuntly_server_hits_total[5m]))
+            / (sum by (job, server) (rate(shuntly_server_hits_total[5m]) + rate(shuntly_server_misses_total[5m])) >= 10)
+            * on (job, server) group_right () max by (job, pool, server) (shuntly_pool_member)
+
+      - record: pool_server:shuntly_error_ratio:rate5m
+        expr: |
+          sum by (job, server) (rate(shuntly_server_errors_total[5m]))
+            / (sum by (job, server) (rate(shuntly_server_requests_total[5m])) >= 1)
+            * on (job, server) group_right () max by (job, pool, server) (shuntly_pool_member)
+
+      - record: pool_server:shuntly_latency_seconds:p99_5m
+        expr: |
+          (histogram_quantile(0.99, sum by (job, server, le) (rate(shuntly_server_latency_seconds_bucket[5m]))) >= 0)
+            * on (job, server) group_right () max by (job, pool, server) (shuntly_pool_member)
+
+      - alert: ShuntlyServerMissing
+        expr: |
+          max by (job, pool) (pool_server:shuntly_hit_ratio:rate5m)
+            - on (job, pool) group_right () pool_server:shuntly_hit_ratio:rate5m > 0.2
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The hit ratio of {{ $labels.server }} is {{ $value | humanizePercentage }} below the best in pool {{ $labels.pool }}."
+
+      - alert: ShuntlyServerFailing
+        expr: |
+          pool_server:shuntly_error_ratio:rate5m
+            - on (job, pool) group_left () min by (job, pool) (pool_server:shuntly_error_ratio:rate5m) > 0.01
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.server }} fails {{ $value | humanizePercentage }} more of its requests than the best in pool {{ $labels.pool }}."
+
+      - alert: ShuntlyServerSlow
+        expr: |
+          (pool_server:shuntly_latency_seconds:p99_5m > 0.005)
+            / on (job, pool) group_left () min by (job, pool) (pool_server:shuntly_latency_seconds:p99_5m) > 4
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $labels.server }} takes {{ $value | printf "%.0f" }} times as long as the best in pool {{ $labels.pool }}.'
+
       - alert: ShuntlyPoolSlow
         expr: |
           histogram_quantile(0.99,

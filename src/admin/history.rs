@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::meter::{BUCKET_MICROS, Meter, Outcome, Reading};
+use crate::meter::{Meter, Outcome, Reading};
 use crate::pool::Host;
 
 const STEP: Duration = Duration::from_secs(2);
@@ -51,66 +51,29 @@ impl History {
 
 /// Compared route by route, because a reload may take a route and its counts away.
 fn growth(before: &BTreeMap<String, Reading>, after: &BTreeMap<String, Reading>) -> Reading {
-    fn add(sums: &mut [u64], before: &[u64], after: &[u64]) {
-        for (sum, (before, after)) in sums.iter_mut().zip(before.iter().zip(after)) {
-            *sum += after.saturating_sub(*before);
-        }
-    }
-    let (mut sum, nothing) = (Reading::default(), Reading::default());
-    for (route, after) in after {
-        let before = before.get(route).unwrap_or(&nothing);
-        add(&mut sum.outcomes, &before.outcomes, &after.outcomes);
-        add(&mut sum.buckets, &before.buckets, &after.buckets);
-    }
-    sum
+    let nothing = Reading::default();
+    let each = after.iter().map(|(route, it)| it.since(before.get(route).unwrap_or(&nothing)));
+    each.fold(Reading::default(), Reading::plus)
 }
 
 impl Point {
     /// `from` and `to` are uptimes.
     fn of(step: &Reading, from: Duration, to: Duration) -> Self {
         let seconds = (to - from).as_secs_f64();
-        let count = |outcome: Outcome| step.outcomes[outcome as usize] as f64;
-        let reads = count(Outcome::Hit) + count(Outcome::Miss);
         Self {
             uptime_seconds: to.as_secs_f64(),
-            requests_per_second: step.outcomes.iter().sum::<u64>() as f64 / seconds,
-            errors_per_second: count(Outcome::Error) / seconds,
-            hit_ratio: (reads > 0.0).then(|| count(Outcome::Hit) / reads),
-            p50_seconds: quantile(&step.buckets, 0.5),
-            p99_seconds: quantile(&step.buckets, 0.99),
+            requests_per_second: step.total() as f64 / seconds,
+            errors_per_second: step.count(Outcome::Error) as f64 / seconds,
+            hit_ratio: step.hit_ratio(),
+            p50_seconds: step.quantile(0.5),
+            p99_seconds: step.quantile(0.99),
         }
     }
-}
-
-/// In seconds, interpolated within its bucket as Prometheus does.
-fn quantile(buckets: &[u64], share: f64) -> Option<f64> {
-    let total: u64 = buckets.iter().sum();
-    if total == 0 {
-        return None;
-    }
-    let (mut rank, mut lower) = (share * total as f64, 0.0);
-    for (&count, upper) in buckets.iter().zip(BUCKET_MICROS) {
-        let (count, upper) = (count as f64, upper as f64 / 1e6);
-        if rank <= count {
-            return Some(lower + (upper - lower) * rank / count);
-        }
-        (rank, lower) = (rank - count, upper);
-    }
-    Some(lower)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn quantiles_interpolate_and_stop_at_the_last_bound() {
-        let mut buckets = Reading::default().buckets;
-        assert_eq!(quantile(&buckets, 0.5), None);
-        (buckets[1], buckets[BUCKET_MICROS.len()]) = (10, 10);
-        assert!((quantile(&buckets, 0.25).unwrap() - 75e-6).abs() < 1e-12);
-        assert_eq!(quantile(&buckets, 0.99), Some(2.5));
-    }
 
     #[test]
     fn a_removed_route_hides_no_traffic() {

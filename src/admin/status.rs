@@ -25,7 +25,8 @@ pub fn of(proxy: &Proxy, history: &[Point]) -> Value {
     let listeners = generation.config.listeners.iter();
     let listeners =
         listeners.map(|it| json!({ "name": &*it.name, "address": it.address.to_string() }));
-    let pools = generation.pools.iter().map(|it| pool(it, readings.get(&it.name)));
+    let replies = meters.servers.sum(Meter::add_to);
+    let pools = generation.pools.iter().map(|it| pool(it, readings.get(&it.name), &replies));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "ready": proxy.ready.load(Relaxed),
@@ -61,7 +62,7 @@ fn route(outline: &Outline, nodes: &BTreeMap<String, u64>) -> Value {
     })
 }
 
-fn pool(pool: &Pool, reading: Option<&Reading>) -> Value {
+fn pool(pool: &Pool, reading: Option<&Reading>, replies: &BTreeMap<String, Reading>) -> Value {
     let counts = reading.map(|it| it.outcomes).unwrap_or_default();
     let requests =
         BTreeMap::from_iter(Outcome::ALL.into_iter().map(|(_, result)| result).zip(counts));
@@ -93,13 +94,14 @@ fn pool(pool: &Pool, reading: Option<&Reading>) -> Value {
         "replicas": pool.replicas,
         "warming": !pool.formers.is_empty(),
         "requests": requests,
-        "servers": Vec::from_iter(pool.layout.members.iter().map(server)),
+        "servers": Vec::from_iter(pool.layout.members.iter().map(|it| server(it, replies))),
         "store": store,
     })
 }
 
-fn server(member: &Member) -> Value {
+fn server(member: &Member, replies: &BTreeMap<String, Reading>) -> Value {
     let health = &member.health;
+    let count = |outcome| replies.get(&health.address).map_or(0, |it| it.count(outcome));
     json!({
         "address": health.address,
         "name": member.name,
@@ -107,6 +109,10 @@ fn server(member: &Member) -> Value {
         "up": health.is_up(),
         "requests": health.counts.requests.load(Relaxed),
         "errors": health.counts.errors.load(Relaxed),
+        "error_replies": count(Outcome::Error),
+        "hits": count(Outcome::Hit),
+        "misses": count(Outcome::Miss),
+        "recent": health.recent(),
         "owed_keys": health.owed(),
     })
 }

@@ -3,12 +3,14 @@
 mod events;
 mod family;
 mod hot;
+mod reading;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use events::Event;
 pub use family::Family;
 pub use hot::{Sampler, Stride};
+pub use reading::Reading;
 
 use crate::protocol::{Command, Reply, Request, Status};
 
@@ -24,6 +26,8 @@ pub struct Meters {
     /// By the prefix that matched, or `default`.
     pub routes: Family<Meter>,
     pub pools: Family<Meter>,
+    /// The replies of remote servers, by address. Only `SERVER_ERROR` is an error here.
+    pub servers: Family<Meter>,
     /// Requests through each node of the route tree, by its number.
     pub nodes: Family<Counter>,
     /// The counters that scripts name.
@@ -44,7 +48,7 @@ impl Meters {
 
     /// Forgets the series that no route tree holds any more.
     pub fn prune(&self) {
-        [&self.routes, &self.pools].into_iter().for_each(Family::prune);
+        [&self.routes, &self.pools, &self.servers].into_iter().for_each(Family::prune);
         [&self.nodes, &self.scripted].into_iter().for_each(Family::prune);
     }
 }
@@ -105,7 +109,7 @@ impl Outcome {
     }
 }
 
-/// Outcomes and latency of a route or a pool.
+/// Outcomes and latency of a route, a pool or a server.
 #[derive(Default)]
 pub struct Meter {
     outcomes: [Counter; Outcome::ALL.len()],
@@ -116,10 +120,21 @@ pub struct Meter {
 impl Meter {
     #[inline]
     pub fn record(&self, outcome: Outcome, micros: u64) {
-        let bucket = BUCKET_MICROS.iter().position(|&bound| micros <= bound);
-        self.buckets[bucket.unwrap_or(BUCKET_MICROS.len())].add(1);
+        self.time(1, micros);
+        self.count(outcome);
+    }
+
+    #[inline]
+    pub fn count(&self, outcome: Outcome) {
         self.outcomes[outcome as usize].add(1);
-        self.micros.add(micros);
+    }
+
+    /// So many requests took this long each.
+    #[inline]
+    pub fn time(&self, requests: u64, micros: u64) {
+        let bucket = BUCKET_MICROS.iter().position(|&bound| micros <= bound);
+        self.buckets[bucket.unwrap_or(BUCKET_MICROS.len())].add(requests);
+        self.micros.add(requests * micros);
     }
 
     pub fn add_to(&self, reading: &mut Reading) {
@@ -127,14 +142,6 @@ impl Meter {
         add_all(&mut reading.buckets, &self.buckets);
         reading.micros += self.micros.get();
     }
-}
-
-/// A [`Meter`] summed over the workers.
-#[derive(Default)]
-pub struct Reading {
-    pub outcomes: [u64; Outcome::ALL.len()],
-    pub buckets: [u64; BUCKET_MICROS.len() + 1],
-    pub micros: u64,
 }
 
 /// One worker's traffic with its clients.

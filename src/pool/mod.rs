@@ -24,6 +24,7 @@ pub mod placement;
 mod resolver;
 mod server;
 mod servers;
+mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,6 +42,7 @@ pub use mailbox::Mailbox;
 pub use resolver::Resolver;
 pub use server::Server;
 pub use servers::Servers;
+pub use survey::Survey;
 
 use self::fleet::{Description, LayoutId, Layouts};
 use self::placement::Placement;

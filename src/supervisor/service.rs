@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::generation::{Generation, Proxy};
 use crate::pool::fleet::Agent;
-use crate::pool::{keep, tend};
+use crate::pool::{Survey, keep, tend};
 use crate::server::{Job, Order, Workers};
 
 /// How often the stores are looked after while they have little to do.
@@ -42,6 +42,7 @@ impl Service {
         let read = join_all(layouts.map(|it| it.await_clearance(service.proxy.host.clock.now())));
         let _ = timeout_at(Instant::now() + FIRST_READING, read).await;
         spawn_local(maintain_stores(service.proxy.clone()));
+        spawn_local(survey_servers(service.proxy.clone()));
         Ok(service)
     }
 
@@ -116,6 +117,14 @@ impl Service {
                 "missed writes were not delivered; flush this server"
             );
         }
+    }
+}
+
+async fn survey_servers(proxy: Arc<Proxy>) {
+    let mut survey = Survey::new(proxy.host.clone());
+    loop {
+        sleep(Survey::STEP).await;
+        survey.take(proxy.current.load().servers.iter().map(|(health, _)| health));
     }
 }
 

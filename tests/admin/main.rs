@@ -5,6 +5,7 @@ mod http;
 mod logs;
 mod metrics;
 mod page;
+mod servers;
 mod stats;
 #[path = "../support/mod.rs"]
 mod support;

@@ -170,11 +170,8 @@ fn alert_rules() -> Vec<Value> {
 fn every_alert_has_a_passing_case() {
     let cases = "deploy/prometheus/alerts.test.yml";
     succeed(&mut tool("promtool", &["test", "rules", cases]));
-    for rule in alert_rules() {
-        assert_says(
-            &read(repository(cases)),
-            &[&format!("alertname: {}\n", rule["alert"].as_str().unwrap())],
-        );
+    for alert in alert_rules().iter().filter_map(|rule| rule["alert"].as_str()) {
+        assert_says(&read(repository(cases)), &[&format!("alertname: {alert}\n")]);
     }
 }
 
@@ -208,8 +205,15 @@ fn the_dashboard_and_the_alerts_find_data_in_a_real_prometheus() {
     );
     proxy.write(
         "prometheus.yml",
-        &format!("global: {{ scrape_interval: 1s }}\nscrape_configs: [{target}]"),
+        &format!(
+            "global: {{ scrape_interval: 1s, evaluation_interval: 1s }}\n\
+             scrape_configs: [{target}]\nrule_files: [alerts.yml]"
+        ),
     );
+    // The few requests of this test are too few for the rules to judge a server by.
+    let file = read(repository("deploy/prometheus/alerts.yml"));
+    let at_any_rate = |rules: &str| rules.replace(" >= 10)", " >= 0)").replace(" >= 1)", " >= 0)");
+    proxy.write("alerts.yml", &at_any_rate(&file));
     let port = free_port();
     let mut command =
         tool("prometheus", &["--config.file=prometheus.yml", "--storage.tsdb.path=data"]);
@@ -226,7 +230,7 @@ fn the_dashboard_and_the_alerts_find_data_in_a_real_prometheus() {
     queries.push("shuntly_build_info{job=~\"$job\"}".into());
     // Without its threshold, an alert's expression has data on a healthy proxy too.
     let rules = alert_rules();
-    let expressions = rules.iter().map(|rule| rule["expr"].as_str().unwrap());
+    let expressions = rules.iter().map(|rule| at_any_rate(rule["expr"].as_str().unwrap()));
     queries
         .extend(expressions.map(|it| it.replace(" == ", " >= bool ").replace(" > ", " > bool ")));
 

@@ -22,6 +22,7 @@ pub fn render(proxy: &Proxy) -> String {
     routes(&mut out, meters);
     pools(&mut out, meters, &generation);
     servers(&out, &generation);
+    replies(&mut out, meters, &generation);
     fleet(&out, &proxy.host);
     generation.stores().for_each(|(pool, it)| store::report(&out, pool, it));
     events(&out, meters);
@@ -178,7 +179,7 @@ fn server_counters(out: &Exposition, health: &Health) {
         (
             "shuntly_server_errors_total",
             &counts.errors,
-            "Timeouts, failed connections and malformed replies.",
+            "Timeouts, failed connections, malformed replies and SERVER_ERROR replies.",
         ),
         (
             "shuntly_server_state_changes_total",
@@ -194,6 +195,27 @@ fn server_counters(out: &Exposition, health: &Health) {
     ] {
         out.counter(name, &[server], count.load(Relaxed), help);
     }
+}
+
+fn replies(out: &mut Exposition, meters: &Meters, generation: &Generation) {
+    let mut all = meters.servers.sum(Meter::add_to);
+    let current = generation.servers.iter().filter_map(|(it, _)| all.remove_entry(&it.address));
+    let readings = BTreeMap::from_iter(current);
+    for (name, outcome, help) in [
+        ("shuntly_server_hits_total", Outcome::Hit, "Reads that found their item on the server."),
+        ("shuntly_server_misses_total", Outcome::Miss, "Reads that did not find it there."),
+        ("shuntly_server_error_replies_total", Outcome::Error, "Its SERVER_ERROR replies."),
+    ] {
+        for (server, reading) in &readings {
+            out.counter(name, &[("server", server)], reading.count(outcome), help);
+        }
+    }
+    out.histograms(
+        "shuntly_server_latency_seconds",
+        "server",
+        &readings,
+        "Time from queueing a request for the server to reading its reply.",
+    );
 }
 
 fn fleet(out: &Exposition, host: &Host) {

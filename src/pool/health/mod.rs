@@ -29,8 +29,10 @@ use self::missed::{Added, Cursor, Log};
 pub(super) use self::missed::{BATCH, Delete};
 use self::sieve::Sieve;
 use super::fleet::Clearance;
+use super::survey::Recent;
 use super::{Endpoint, Host, Location, ServerId};
 use crate::clock::Time;
+use crate::meter::Meter;
 use crate::protocol::Key;
 
 /// Which keys the server may be sent.
@@ -88,6 +90,9 @@ pub struct Health {
     pub address: String,
     pub host: Arc<Host>,
     pub counts: Counts,
+    pub(super) recent: Mutex<Recent>,
+    /// Keeps its series among the host's meters while it has no connection.
+    _meter: Arc<Meter>,
     /// A member of another proxy's layout that the config lacks. It is always down, and what it
     /// misses is only posted, for a proxy that has it.
     pub is_phantom: bool,
@@ -120,6 +125,8 @@ impl Health {
         Self {
             is_phantom,
             id: ServerId::of(&address),
+            recent: Mutex::default(),
+            _meter: host.meters.servers.get(&address),
             address,
             host,
             counts: Counts::default(),
@@ -221,6 +228,10 @@ impl Health {
     /// Whether it has been flushed on its way back, and has served nothing since.
     pub(super) fn is_emptied(&self) -> bool {
         self.locked.lock().machine.is_emptied()
+    }
+
+    pub fn recent(&self) -> Recent {
+        *self.recent.lock()
     }
 
     pub fn owed(&self) -> usize {

@@ -1,6 +1,7 @@
 //! A link's open connection: reads replies, writes the queue and keeps the one deadline.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
@@ -9,8 +10,9 @@ use super::records::Records;
 use super::{Owner, Purpose, Queue, Shared};
 use crate::buffer::{Input, LARGE};
 use crate::clock::Time;
+use crate::meter::{Meter, Outcome};
 use crate::net::Stream;
-use crate::protocol::{Cause, Decoder, Dialect};
+use crate::protocol::{Cause, Decoder, Dialect, Reply, Status};
 
 /// With this many requests unanswered, the server has work in hand. Further small ones wait for
 /// its answers and then leave together, which saves both sides system calls.
@@ -39,6 +41,7 @@ pub(super) struct Conversation<'a> {
     input: Input,
     decoder: Decoder,
     deadline: Deadline,
+    meter: Arc<Meter>,
     /// The socket did not take all of the last write.
     is_blocked: bool,
 }
@@ -47,7 +50,11 @@ impl<'a> Conversation<'a> {
     pub fn new(link: &'a Shared, stream: Stream, dialect: Dialect) -> Self {
         let (decoder, deadline) =
             (Decoder::new(dialect), Deadline::new(link.health.host.clock, link.remote.timeout));
-        Self { link, stream, input: Input::default(), decoder, deadline, is_blocked: false }
+        let meter = match link.purpose {
+            Purpose::Items => link.health.host.meters.servers.get(&link.health.address),
+            Purpose::Fleet => Arc::default(),
+        };
+        Self { link, stream, input: Input::default(), decoder, deadline, meter, is_blocked: false }
     }
 
     /// Whether the end of the connection counts against the server.
@@ -96,14 +103,14 @@ impl<'a> Conversation<'a> {
                 0 => return Err(Cause::Closed.into()),
                 len => received += len,
             }
-            answered += self.decode(queue)?;
+            answered += self.decode(queue, now)?;
             if !self.input.can_read(self.decoder.wanted()) {
                 if self.decoder.is_auditing() {
                     // An audit keeps every reply until its end, and there is no room for them.
                     return Err(Cause::Busy.into());
                 }
                 self.decoder.starve();
-                answered += self.decode(queue)?;
+                answered += self.decode(queue, now)?;
             }
             if received >= Input::READ_SIZE {
                 cx.waker().wake_by_ref();
@@ -128,9 +135,19 @@ impl<'a> Conversation<'a> {
 
     /// Returns how many requests were answered.
     #[inline]
-    fn decode(&mut self, queue: &mut Queue) -> Result<usize, Cause> {
-        let before = queue.waiting.len();
-        let decoded = self.decoder.decode(&mut self.input, &mut queue.waiting, Owner::post);
+    fn decode(&mut self, queue: &mut Queue, now: Time) -> Result<usize, Cause> {
+        let (before, link, meter) = (queue.waiting.len(), self.link, &*self.meter);
+        // Requests that were queued in one turn are timed together.
+        let (mut queued, mut together) = (now, 0);
+        let decoded = self.decoder.decode(&mut self.input, &mut queue.waiting, |owner, reply| {
+            if owner.queued != queued && together > 0 {
+                meter.time(std::mem::take(&mut together), now.micros_since(queued));
+            }
+            (queued, together) = (owner.queued, together + 1);
+            meter.count(link.outcome(&owner, &reply));
+            owner.post(reply);
+        });
+        meter.time(together, now.micros_since(queued));
         let answered = before - queue.waiting.len();
         self.link.linger.iter().for_each(|linger| linger.note_ended(answered));
         decoded.map_err(|_| Cause::Garbled)?;
@@ -196,5 +213,21 @@ impl<'a> Conversation<'a> {
             queue.waiting.shrink_to(64);
         }
         Ok(())
+    }
+}
+
+impl Shared {
+    /// What the reply says of the server. The miss of a probe, which no worker sends, says nothing.
+    #[inline(always)]
+    fn outcome(&self, owner: &Owner, reply: &Reply) -> Outcome {
+        match reply.status {
+            Status::Ok if owner.retrieves => Outcome::Hit,
+            Status::Miss if owner.retrieves && self.linger.is_some() => Outcome::Miss,
+            Status::Failed if reply.cause == Cause::Server && self.purpose == Purpose::Items => {
+                self.health.counts.errors.fetch_add(1, Relaxed);
+                Outcome::Error
+            }
+            _ => Outcome::Ok,
+        }
     }
 }

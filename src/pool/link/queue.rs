@@ -31,6 +31,7 @@ pub(super) struct Owner {
     number: u32,
     pub writes: bool,
     supersedes: bool,
+    pub retrieves: bool,
     /// Where the request starts in the connection's byte stream.
     pub offset: u64,
     pub queued: Time,
@@ -44,6 +45,7 @@ impl Owner {
             number,
             writes: false,
             supersedes: false,
+            retrieves: false,
             offset: 0,
             queued,
         }
@@ -95,7 +97,7 @@ impl Queue {
         owner.offset = self.end();
         let expected = match order {
             Order::Request(request) if self.encoder.dialect().takes(request) => {
-                owner.writes = !request.is_read();
+                (owner.writes, owner.retrieves) = (!request.is_read(), request.command.retrieves());
                 owner.supersedes = owner.writes && request.supersedes();
                 self.encoder.encode(&mut self.out, request)
             }

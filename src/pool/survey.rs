@@ -1,0 +1,90 @@
+//! Turns the servers' counts into figures of the last few seconds. It runs on the control thread,
+//! so that workers only count.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{Health, Host, ServerId};
+use crate::clock::Time;
+use crate::meter::{Meter, Outcome, Reading};
+
+/// [`Recent`] covers from one to two of these.
+const SPAN: Duration = Duration::from_secs(5);
+
+/// What a server has done lately. A figure of nothing, such as a ratio of no reads, is `None`.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Recent {
+    pub requests_per_second: f64,
+    pub errors_per_second: f64,
+    pub error_replies_per_second: f64,
+    pub hit_ratio: Option<f64>,
+    pub p50_seconds: Option<f64>,
+    pub p99_seconds: Option<f64>,
+}
+
+/// A server's counts at one time.
+#[derive(Clone, Default)]
+struct Mark {
+    at: Time,
+    replies: Reading,
+    errors: u64,
+}
+
+impl Mark {
+    fn since(&self, earlier: &Self) -> Recent {
+        let replies = self.replies.since(&earlier.replies);
+        let rate = |count: u64| count as f64 * 1e6 / self.at.micros_since(earlier.at).max(1) as f64;
+        Recent {
+            requests_per_second: rate(replies.total()),
+            errors_per_second: rate(self.errors.saturating_sub(earlier.errors)),
+            error_replies_per_second: rate(replies.count(Outcome::Error)),
+            hit_ratio: replies.hit_ratio(),
+            p50_seconds: replies.quantile(0.5),
+            p99_seconds: replies.quantile(0.99),
+        }
+    }
+}
+
+struct Record {
+    older: Mark,
+    newer: Mark,
+}
+
+pub struct Survey {
+    host: Arc<Host>,
+    taken: Time,
+    records: BTreeMap<ServerId, Record>,
+}
+
+impl Survey {
+    /// How often it is to be taken.
+    pub const STEP: Duration = Duration::from_millis(250);
+
+    pub fn new(host: Arc<Host>) -> Self {
+        Self { taken: host.clock.now(), host, records: BTreeMap::new() }
+    }
+
+    pub fn take<'a>(&mut self, servers: impl Iterator<Item = &'a Arc<Health>>) {
+        let (now, mut readings) =
+            (self.host.clock.now(), self.host.meters.servers.sum(Meter::add_to));
+        let mut before = std::mem::take(&mut self.records);
+        for health in servers {
+            let replies = readings.remove(&health.address).unwrap_or_default();
+            let mark = Mark { at: now, replies, errors: health.counts.errors.load(Relaxed) };
+            let mut record = before.remove(&health.id).unwrap_or_else(|| {
+                let start = Mark { at: self.taken, ..Mark::default() };
+                Record { older: start.clone(), newer: start }
+            });
+            if now >= record.newer.at + SPAN {
+                record.older = std::mem::replace(&mut record.newer, mark.clone());
+            }
+            *health.recent.lock() = mark.since(&record.older);
+            self.records.insert(health.id, record);
+        }
+        self.taken = now;
+    }
+}
