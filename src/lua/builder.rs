@@ -114,7 +114,7 @@ impl Builder {
         self.finished.get()
     }
 
-    pub fn add(&self, route: impl Route + 'static) -> Result<Rc<Node>, String> {
+    pub fn add(&self, mut route: impl Route + 'static) -> Result<Rc<Node>, String> {
         if self.is_finished() {
             return Ok(Node::new(route, Arc::default()));
         }
@@ -130,6 +130,10 @@ impl Builder {
             return Err(format!(
                 "the script makes more than {MOST_NODES} routes or {MOST_BRANCHES} branches"
             ));
+        }
+        let (nodes, number) = (&self.worker.host().meters.nodes, self.made.borrow().len());
+        for (index, branch) in route.counted_branches().into_iter().enumerate() {
+            branch.requests = nodes.get(&format!("{number}.{index}"));
         }
         let node = Node::new(route, self.next_counter());
         self.record(Made { node: node.clone(), depth });

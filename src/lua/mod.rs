@@ -95,10 +95,11 @@ pub fn compile(
         (None, [only]) => (only.node.clone(), None),
         (None, _) => (builder.add(Reject::no_route())?, None),
     };
-    let is_tied =
-        |name: &str| builder.listeners.iter().any(|(_, pool)| pool.as_deref() == Some(name));
-    let tied = builder.pools.iter().filter(|pool| is_tied(&pool.name));
-    let tied = Vec::from_iter(tied.map(|pool| (pool.name.clone(), pool.node.clone())));
+    let tied = Vec::from_iter(builder.pools.iter().filter_map(|pool| {
+        let own = builder.listeners.iter().filter(|(_, to)| to.as_deref() == Some(&pool.name));
+        let names = Vec::from_iter(own.map(|(name, _)| &**name));
+        (!names.is_empty()).then(|| (pool.name.clone(), (names.join(", "), pool.node.clone())))
+    }));
     if !tied.is_empty() {
         root = builder.add(Switch::by_pool(tied, root))?;
     }

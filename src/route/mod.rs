@@ -49,7 +49,7 @@ pub use explain::{Explanation, Outline};
 use futures_util::future::{LocalBoxFuture, join_all};
 pub use invalidation::Invalidation;
 pub use leaf::Leaf;
-pub use plan::{Called, Plan, Terms, Walk};
+pub use plan::{Branch, Called, Plan, Terms, Walk};
 pub use state::{ProxyState, WorkerState};
 
 use crate::meter::Counter;
@@ -66,6 +66,11 @@ pub trait Route {
 
     /// Each child, with the label of the branch that leads to it.
     fn branches(&self) -> Vec<(String, &Rc<Node>)>;
+
+    /// Its branches in the same order, if it counts the requests down each.
+    fn counted_branches(&mut self) -> Vec<&mut Branch> {
+        Vec::new()
+    }
 
     /// The plain path through this route, if it has one for the request. `this` is its node.
     fn plan(&self, this: &Rc<Node>, _request: &Request, _walk: &mut Walk<'_>) -> Plan {

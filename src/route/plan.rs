@@ -7,9 +7,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Leaf, MAX_DEPTH, Node, Origin, WorkerState};
+use super::{Answer, Context, Leaf, MAX_DEPTH, Node, Origin, WorkerState};
 use crate::clock::Time;
-use crate::meter::Meter;
+use crate::meter::{Counter, Meter};
 use crate::protocol::{Reply, Request};
 
 /// How many unused [`Terms`] a worker keeps.
@@ -67,20 +67,25 @@ impl Spares {
 /// is certain, since one of them may still take it over and would then count them all again.
 pub struct Called {
     pub route: Rc<Node>,
-    above: Option<Box<Called>>,
+    above: Option<Box<Passed>>,
+}
+
+struct Passed {
+    requests: Arc<Counter>,
+    above: Option<Box<Passed>>,
 }
 
 impl Called {
-    fn pass(&mut self, node: &Rc<Node>) {
-        if !Rc::ptr_eq(&self.route, node) {
-            self.above = Some(Box::new(Self { route: node.clone(), above: self.above.take() }));
-        }
+    #[inline(never)]
+    fn pass(&mut self, requests: &Arc<Counter>) {
+        self.above =
+            Some(Box::new(Passed { requests: requests.clone(), above: self.above.take() }));
     }
 
     /// Counts the request at the routes above, and returns the one to call.
     pub fn commit(self) -> Rc<Node> {
         let above = std::iter::successors(self.above.as_deref(), |it| it.above.as_deref());
-        above.for_each(|it| it.route.requests.add(1));
+        above.for_each(|it| it.requests.add(1));
         self.route
     }
 }
@@ -149,6 +154,33 @@ impl Plan {
     }
 }
 
+/// The way to a child, with a count of its own, since other branches may lead there too.
+pub struct Branch {
+    pub child: Rc<Node>,
+    pub requests: Arc<Counter>,
+}
+
+impl Branch {
+    pub fn to(child: Rc<Node>) -> Self {
+        Self { child, requests: Arc::default() }
+    }
+
+    #[inline]
+    pub fn plan(&self, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        let mut plan = self.child.plan(request, walk);
+        match &mut plan {
+            Plan::Call(called) => called.pass(&self.requests),
+            _ => self.requests.add(1),
+        }
+        plan
+    }
+
+    pub fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        self.requests.add(u64::from(!context.is_replaying()));
+        Box::pin(self.child.call(request, context))
+    }
+}
+
 impl Node {
     #[inline]
     pub fn plan(self: &Rc<Self>, request: &Request, walk: &mut Walk<'_>) -> Plan {
@@ -158,7 +190,8 @@ impl Node {
         }
         let mut plan = self.route.plan(self, request, walk);
         match &mut plan {
-            Plan::Call(called) => called.pass(self),
+            Plan::Call(called) if Rc::ptr_eq(&called.route, self) => {}
+            Plan::Call(called) => called.pass(&self.requests),
             _ => self.requests.add(1),
         }
         plan

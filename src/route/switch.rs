@@ -5,7 +5,8 @@
 use std::rc::Rc;
 
 use super::{
-    Answer, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Traits, Walk, fan_out,
+    Answer, Branch, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Traits, Walk,
+    fan_out,
 };
 use crate::protocol::{Cause, Command, Key, Reply, Request};
 
@@ -13,14 +14,14 @@ enum By {
     /// The index of each command's branch.
     Command([usize; Command::ALL.len()]),
     Listener,
-    /// The listener's own `pool` setting.
-    Pool,
+    /// The listener's own `pool` setting. This has each branch's pool.
+    Pool(Vec<String>),
 }
 
 pub struct Switch {
     by: By,
     /// The last is the one taken otherwise.
-    branches: Vec<(String, Rc<Node>)>,
+    branches: Vec<(String, Branch)>,
 }
 
 impl Switch {
@@ -35,24 +36,27 @@ impl Switch {
         Self::new(By::Listener, branches, otherwise)
     }
 
-    pub fn by_pool(branches: Vec<(String, Rc<Node>)>, otherwise: Rc<Node>) -> Self {
-        Self::new(By::Pool, branches, otherwise)
+    /// Each pool's name comes with its branch, which is labelled with the listeners tied to it.
+    pub fn by_pool(tied: Vec<(String, (String, Rc<Node>))>, otherwise: Rc<Node>) -> Self {
+        let (pools, branches) = tied.into_iter().unzip();
+        Self::new(By::Pool(pools), branches, otherwise)
     }
 
     fn new(by: By, mut branches: Vec<(String, Rc<Node>)>, otherwise: Rc<Node>) -> Self {
         branches.push(("otherwise".into(), otherwise));
-        Self { by, branches }
+        let branches = branches.into_iter().map(|(label, child)| (label, Branch::to(child)));
+        Self { by, branches: branches.collect() }
     }
 
     #[inline]
-    fn pick(&self, request: &Request, origin: &Origin) -> &(String, Rc<Node>) {
+    fn pick(&self, request: &Request, origin: &Origin) -> &(String, Branch) {
         let otherwise = self.branches.len() - 1;
         let find =
             |name: &str| self.branches[..otherwise].iter().position(|(label, _)| label == name);
         let index = match &self.by {
             By::Command(indexes) => Some(indexes[request.command as usize]),
             By::Listener => find(&origin.listener),
-            By::Pool => origin.pool.as_deref().and_then(find),
+            By::Pool(pools) => pools.iter().position(|it| origin.pool.as_deref() == Some(it)),
         };
         &self.branches[index.unwrap_or(otherwise)]
     }
@@ -64,7 +68,11 @@ impl Route for Switch {
     }
 
     fn branches(&self) -> Vec<(String, &Rc<Node>)> {
-        self.branches.iter().map(|(label, child)| (label.clone(), child)).collect()
+        self.branches.iter().map(|(label, it)| (label.clone(), &it.child)).collect()
+    }
+
+    fn counted_branches(&mut self) -> Vec<&mut Branch> {
+        self.branches.iter_mut().map(|(_, branch)| branch).collect()
     }
 
     fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
@@ -72,11 +80,11 @@ impl Route for Switch {
     }
 
     fn choice(&self, request: &Request, origin: &Origin) -> Option<&Rc<Node>> {
-        Some(&self.pick(request, origin).1)
+        Some(&self.pick(request, origin).1.child)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
-        Box::pin(self.pick(request, &context.journey.origin).1.call(request, context))
+        self.pick(request, &context.journey.origin).1.call(request, context)
     }
 
     fn invalidate<'a>(
@@ -85,9 +93,9 @@ impl Route for Switch {
         how: &'a Invalidation,
         context: &'a Context,
     ) -> Answer<'a> {
-        let (_, own) =
+        let (_, Branch { child: own, .. }) =
             self.pick(&Request::new(Command::Delete, key.clone()), &context.journey.origin);
-        Box::pin(fan_out(self.branches.iter().map(|(_, child)| child), move |child| async move {
+        Box::pin(fan_out(self.branches.iter().map(|(_, it)| &it.child), move |child| async move {
             match child.invalidate(key, how, context).await {
                 // Such as the `no route` of a missing `otherwise`, which a delete would never meet.
                 reply if reply.failed_by(Cause::Route) && !std::ptr::eq(child, &**own) => {
@@ -99,7 +107,7 @@ impl Route for Switch {
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
-        let (label, child) = self.pick(request, &explanation.origin);
+        let (label, Branch { child, .. }) = self.pick(request, &explanation.origin);
         explanation.remark(label);
         child.explain(request, explanation);
     }
