@@ -12,6 +12,7 @@ mod agent;
 mod clearance;
 mod deliver;
 mod format;
+mod gather;
 mod layouts;
 mod panel;
 mod post;
@@ -32,7 +33,6 @@ use parking_lot::Mutex;
 pub use report::{Lapse, Report};
 use tokio::sync::{Notify, oneshot};
 
-use self::clearance::Verdict;
 use self::format::Segment;
 use super::patience::within;
 use super::{Health, Location, ServerId};
@@ -121,35 +121,21 @@ impl Health {
     /// Whether the fleet lets a request that begins now use the server.
     #[inline]
     pub fn is_cleared(&self, now: Time) -> bool {
-        self.clearance.is_fresh(now) || self.is_cleared_after_all(now)
-    }
-
-    #[cold]
-    fn is_cleared_after_all(&self, now: Time) -> bool {
-        let verdict = self.clearance.judge(now);
-        if verdict != Verdict::Go && self.is_up() {
-            self.want_reading();
-        }
-        verdict != Verdict::Wait
+        self.clearance.admits(now, || {
+            if self.is_up() {
+                self.want_reading();
+            }
+        })
     }
 
     /// Waits for the clearance of a request that began at `began`. If no reading ends in time the
     /// request may go, unless the server is known to be behind.
     pub(super) async fn await_clearance(&self, began: Time, patience: Duration) -> bool {
-        let wait = async {
-            loop {
-                let (changed, state) = (self.clearance.changed.notified(), self.clearance.state());
-                if !state.is_covered || began < state.until {
-                    return true;
-                }
-                self.want_reading();
-                let is_hopeless = |since: Time| since + patience < began && state.read >= began;
-                if !self.is_up() || state.behind_since.is_some_and(is_hopeless) {
-                    return false;
-                }
-                changed.await;
-            }
-        };
+        let wait = self.clearance.wait(began, |state| {
+            self.want_reading();
+            let is_hopeless = |since: Time| since + patience < began && state.read >= began;
+            self.is_up() && !state.behind_since.is_some_and(is_hopeless)
+        });
         within(patience, wait).await.unwrap_or_else(|| {
             let is_behind = self.clearance.state().behind_since.is_some();
             if !is_behind {
