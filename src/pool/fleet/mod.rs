@@ -27,6 +27,7 @@ use std::time::Duration;
 
 pub use agent::Agent;
 pub(super) use clearance::{Clearance, LASTS};
+use foldhash::HashSet;
 pub use layouts::{Description, LayoutId, Layouts, Other, Phase, Place};
 pub use panel::Panel;
 use parking_lot::Mutex;
@@ -50,6 +51,8 @@ struct Inbox {
     /// The servers whose clearance is wanted.
     wanted: Vec<ServerId>,
     batch: Batch,
+    /// The batch's missed writes. A route tells of one again when it knows the stand-ins.
+    writes: HashSet<(ServerId, Box<[u8]>)>,
     segments: usize,
     /// The number of the last batch that the agent took.
     taken: u64,
@@ -86,8 +89,16 @@ fn last_with_room(segments: &mut Vec<Segment>) -> &mut Segment {
 }
 
 impl Fleet {
-    /// Waits until the batch is on the witnesses, or none can be reached.
+    /// Has the batch posted. Until then it gathers, so that all that one request tells takes one post.
+    pub fn post(&self, receipt: Receipt) {
+        if self.posted.load(SeqCst) < receipt.0 && self.inbox.lock().taken < receipt.0 {
+            self.to_post.notify_one();
+        }
+    }
+
+    /// The same, and waits until it is on the witnesses, or none can be reached.
     pub async fn posted(&self, receipt: Receipt) {
+        self.post(receipt);
         loop {
             let has_posted = self.has_posted.notified();
             if self.posted.load(SeqCst) >= receipt.0 {
@@ -170,10 +181,10 @@ impl Health {
         within(patience, wait).await;
     }
 
-    /// Records a missed write here, and has it posted for the fleet.
+    /// Records a missed write here and for the fleet. Hand the receipt to [`Fleet::post`].
     #[must_use]
     pub fn share_missed(&self, key: &[u8], stand_ins: &[Location]) -> Receipt {
-        let receipt = self.share(|segment| segment.add_write(key, stand_ins));
+        let receipt = self.share(Some(key), stand_ins);
         self.missed(key, stand_ins);
         receipt
     }
@@ -188,13 +199,14 @@ impl Health {
                 tokio::time::sleep_until(clock.instant(at + Duration::from_secs(1))).await;
                 let health = health.upgrade()?;
                 health.clearance.has_flush_pending.store(false, SeqCst);
-                health.is_behind().then(|| health.share(Segment::add_flush))
+                health.is_behind().then(|| health.host.fleet.post(health.share(None, &[])))
             });
         }
-        self.host.fleet.posted(self.share(Segment::add_flush)).await;
+        self.host.fleet.posted(self.share(None, &[])).await;
     }
 
-    fn share(&self, add: impl FnOnce(&mut Segment)) -> Receipt {
+    /// Without a key, it is a flush.
+    fn share(&self, key: Option<&[u8]>, stand_ins: &[Location]) -> Receipt {
         if !self.clearance.state().is_covered {
             return Receipt::default();
         }
@@ -206,8 +218,14 @@ impl Health {
         }
         let segments = inbox.batch.entry(self.id).or_default();
         let before = segments.len();
-        add(last_with_room(segments));
-        if inbox.segments == 0 {
+        let segment = last_with_room(segments);
+        match key {
+            None => segment.add_flush(),
+            Some(key) if inbox.writes.insert((self.id, key.into())) => segment.add_write(key),
+            Some(_) => {}
+        }
+        segment.add_stand_ins(stand_ins);
+        if segment.is_full() {
             fleet.to_post.notify_one();
         }
         inbox.segments += segments.len() - before;
@@ -217,7 +235,7 @@ impl Health {
     /// Posts writes that are still in flight, in case this proxy dies before they end.
     pub(super) fn share_doubt<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Option<Doubt> {
         let mut segments = Vec::new();
-        keys.for_each(|key| last_with_room(&mut segments).add_write(key, &[]));
+        keys.for_each(|key| last_with_room(&mut segments).add_write(key));
         (!segments.is_empty() && self.clearance.state().is_covered).then(|| {
             let (doubt, ended) = oneshot::channel();
             self.host.fleet.inbox.lock().doubts.push((self.id, segments, ended));

@@ -123,7 +123,8 @@ impl Reader {
                 false => Duration::MAX,
             };
             let wanted = async {
-                let next = if found.is_behind { clock.now() + BEHIND_RETRY } else { began + SPACING };
+                let next =
+                    if found.is_behind { clock.now() + BEHIND_RETRY } else { began + SPACING };
                 sleep_until(clock.instant(next)).await;
                 self.wanted.notified().await;
             };
