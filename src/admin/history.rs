@@ -1,4 +1,5 @@
-//! The last minutes of traffic, so that the status page has plots as soon as it opens.
+//! The last minutes of traffic, so that the status page has plots as soon as it opens, and what
+//! else must be watched while nobody asks.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -6,8 +7,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::sightings::Sightings;
+use crate::generation::Proxy;
 use crate::meter::{Meter, Outcome, Reading};
-use crate::pool::Host;
 
 const STEP: Duration = Duration::from_secs(2);
 const MOST_POINTS: usize = 150;
@@ -23,18 +25,28 @@ pub struct Point {
     p99_seconds: Option<f64>,
 }
 
+#[derive(Clone, Default)]
+pub struct Past {
+    /// Oldest first.
+    pub points: VecDeque<Point>,
+    pub servers: Sightings,
+}
+
 #[derive(Default)]
-pub struct History(RefCell<VecDeque<Point>>);
+pub struct History(RefCell<Past>);
 
 impl History {
     /// Adds a point every step, for ever.
-    pub async fn keep(&self, host: &Host) {
+    pub async fn keep(&self, proxy: &Proxy) {
+        let host = &proxy.host;
         let read = || (host.meters.routes.sum(Meter::add_to), host.clock.uptime());
         let (mut before, mut then) = read();
         loop {
             tokio::time::sleep(STEP).await;
             let (after, now) = read();
-            let mut points = self.0.borrow_mut();
+            let Past { points, servers } = &mut *self.0.borrow_mut();
+            let generation = proxy.current.load();
+            servers.update(&generation, host.clock.now());
             if points.len() == MOST_POINTS {
                 points.pop_front();
             }
@@ -43,9 +55,8 @@ impl History {
         }
     }
 
-    /// Oldest first.
-    pub fn points(&self) -> Vec<Point> {
-        self.0.borrow().iter().copied().collect()
+    pub fn past(&self) -> Past {
+        self.0.borrow().clone()
     }
 }
 

@@ -5,6 +5,8 @@
 mod explain;
 mod history;
 mod metrics;
+mod page;
+mod sightings;
 mod status;
 
 use std::convert::Infallible;
@@ -36,23 +38,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
-const SCRIPT: &str = "text/javascript; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
-/// Path, content type and text of each file of the status page.
-const PAGE: &[(&str, &str, &str)] = &[
-    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
-    ("/page.css", "text/css; charset=utf-8", include_str!("page/page.css")),
-    ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
-    ("/page.js", SCRIPT, include_str!("page/page.js")),
-    ("/dom.js", SCRIPT, include_str!("page/dom.js")),
-    ("/explain.js", SCRIPT, include_str!("page/explain.js")),
-    ("/format.js", SCRIPT, include_str!("page/format.js")),
-    ("/plot.js", SCRIPT, include_str!("page/plot.js")),
-    ("/status.js", SCRIPT, include_str!("page/status.js")),
-];
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -69,7 +57,7 @@ struct Admin {
 pub async fn serve(listener: TcpListener, proxy: Arc<Proxy>) {
     let [reporting, explaining] = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
     let admin = Rc::new(Admin { proxy, history: History::default(), reporting, explaining });
-    tokio::join!(admin.history.keep(&admin.proxy.host), accept(listener, admin.clone()));
+    tokio::join!(admin.history.keep(&admin.proxy), accept(listener, admin.clone()));
 }
 
 async fn accept(listener: TcpListener, admin: Rc<Admin>) {
@@ -127,15 +115,15 @@ impl Admin {
                 self.make(&self.reporting, PROMETHEUS, |proxy| Ok(metrics::render(proxy))).await
             }
             "/status" => {
-                let points = self.history.points();
-                let status = move |proxy: &Proxy| Ok(status::of(proxy, &points).to_string());
+                let past = self.history.past();
+                let status = move |proxy: &Proxy| Ok(status::of(proxy, &past).to_string());
                 self.make(&self.reporting, JSON, status).await
             }
             "/explain" => {
                 let query = uri.query().unwrap_or_default().to_owned();
                 self.make(&self.explaining, JSON, move |proxy| explain::answer(proxy, &query)).await
             }
-            path => match PAGE.iter().find(|file| file.0 == path) {
+            path => match page::FILES.iter().find(|file| file.0 == path) {
                 Some(&(_, kind, text)) => respond(StatusCode::OK, kind, text),
                 None => plain(
                     StatusCode::NOT_FOUND,

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
 
-use super::history::Point;
+use super::history::Past;
+use super::sightings::Sightings;
 use crate::buffer;
 use crate::clock::Time;
 use crate::generation::Proxy;
@@ -17,16 +18,17 @@ use crate::route::Outline;
 
 const MOST_HOT_KEYS: usize = 10;
 
-pub fn of(proxy: &Proxy, history: &[Point]) -> Value {
+pub fn of(proxy: &Proxy, past: &Past) -> Value {
     let (generation, reloads) = (proxy.current.load_full(), proxy.reloads.lock().clone());
     let meters = &proxy.host.meters;
     let (traffic, readings) = (Traffic::read(meters), meters.pools.sum(Meter::add_to));
     let nodes = meters.nodes.sum(Counter::add_to);
     let listeners = generation.config.listeners.iter();
     let listeners =
-        listeners.map(|it| json!({ "name": &*it.name, "address": it.address.to_string() }));
-    let replies = meters.servers.sum(Meter::add_to);
-    let pools = generation.pools.iter().map(|it| pool(it, readings.get(&it.name), &replies));
+        listeners.map(|it| json!({ "name": &*it.name, "address": it.address.to_string(), "pool": it.pool.as_deref() }));
+    let (replies, now) = (meters.servers.sum(Meter::add_to), proxy.host.clock.now());
+    let servers = Servers { replies, sightings: &past.servers, now };
+    let pools = generation.pools.iter().map(|it| pool(it, &readings, &servers));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "ready": proxy.ready.load(Relaxed),
@@ -44,26 +46,38 @@ pub fn of(proxy: &Proxy, history: &[Point]) -> Value {
         "connections": traffic.open,
         "buffer_bytes": buffer::used(),
         "buffer_limit_bytes": buffer::limit(),
-        "routes": generation.outline.as_ref().map(|root| route(root, &nodes)),
+        "routes": generation.outline.as_ref().map(|root| route(root, None, &nodes)),
         "pools": Vec::from_iter(pools),
         "fleet": fleet(&proxy.host),
         "hot_keys": generation.config.hot_keys.then(|| hot_keys(&proxy.host)),
-        "history": history,
+        "history": past.points,
     })
 }
 
-fn route(outline: &Outline, nodes: &BTreeMap<String, u64>) -> Value {
+/// `branch_requests` are those down the branch that leads here, if its route counts them.
+fn route(outline: &Outline, branch_requests: Option<u64>, nodes: &BTreeMap<String, u64>) -> Value {
+    let children = outline.children.iter().enumerate().map(|(index, child)| {
+        route(child, nodes.get(&format!("{}.{index}", outline.id)).copied(), nodes)
+    });
     json!({
         "id": outline.id,
         "branch": outline.branch,
         "route": outline.route,
         "requests": nodes.get(&outline.id).copied().unwrap_or_default(),
-        "children": Vec::from_iter(outline.children.iter().map(|child| route(child, nodes))),
+        "branch_requests": branch_requests,
+        "children": Vec::from_iter(children),
     })
 }
 
-fn pool(pool: &Pool, reading: Option<&Reading>, replies: &BTreeMap<String, Reading>) -> Value {
-    let counts = reading.map(|it| it.outcomes).unwrap_or_default();
+/// What has been counted and seen of the servers.
+struct Servers<'a> {
+    replies: BTreeMap<String, Reading>,
+    sightings: &'a Sightings,
+    now: Time,
+}
+
+fn pool(pool: &Pool, readings: &BTreeMap<String, Reading>, servers: &Servers<'_>) -> Value {
+    let counts = readings.get(&pool.name).map(|it| it.outcomes).unwrap_or_default();
     let requests =
         BTreeMap::from_iter(Outcome::ALL.into_iter().map(|(_, result)| result).zip(counts));
     let store = pool.store.as_ref().map(|store| {
@@ -94,19 +108,23 @@ fn pool(pool: &Pool, reading: Option<&Reading>, replies: &BTreeMap<String, Readi
         "replicas": pool.replicas,
         "warming": !pool.formers.is_empty(),
         "requests": requests,
-        "servers": Vec::from_iter(pool.layout.members.iter().map(|it| server(it, replies))),
+        "servers": Vec::from_iter(pool.layout.members.iter().map(|it| server(it, servers))),
         "store": store,
     })
 }
 
-fn server(member: &Member, replies: &BTreeMap<String, Reading>) -> Value {
+fn server(member: &Member, Servers { replies, sightings, now }: &Servers<'_>) -> Value {
     let health = &member.health;
+    let seen = sightings.of(health, *now);
+    let ago = |then: Option<Time>| then.map(|then| now.micros_since(then) as f64 / 1e6);
     let count = |outcome| replies.get(&health.address).map_or(0, |it| it.count(outcome));
     json!({
         "address": health.address,
         "name": member.name,
         "zone": member.zone,
         "up": health.is_up(),
+        "state": seen.state(member, *now),
+        "answered_seconds_ago": ago(seen.answered.at),
         "requests": health.counts.requests.load(Relaxed),
         "errors": health.counts.errors.load(Relaxed),
         "error_replies": count(Outcome::Error),
@@ -114,6 +132,8 @@ fn server(member: &Member, replies: &BTreeMap<String, Reading>) -> Value {
         "misses": count(Outcome::Miss),
         "recent": health.recent(),
         "owed_keys": health.owed(),
+        "forgotten_writes": health.counts.forgotten.load(Relaxed),
+        "forgotten_seconds_ago": ago(seen.forgotten.at),
     })
 }
 

@@ -1,12 +1,12 @@
 // Builds and updates elements. Strings only ever become text nodes, so a key cannot be markup.
 
-/** @typedef {Node | string | false | null} Child */
+/** @typedef {Node | string | false | null | undefined} Child */
 
-const SVG_TAGS = ["svg", "path", "line", "text"];
+const SVG_TAGS = ["svg", "path", "line", "circle", "text"];
 
 /**
  * @param {string} selector A tag and its classes, as in `span.pill.good`.
- * @param {...Child} children Those that are false or null are left out.
+ * @param {...Child} children Those that are empty, false or null are left out.
  * @returns {Element}
  */
 export function make(selector, ...children) {
@@ -29,6 +29,15 @@ export function having(element, attributes) {
     element.setAttribute(name, String(value));
   }
   return element;
+}
+
+/**
+ * @param {string} tone
+ * @param {string} text
+ * @returns {Element}
+ */
+export function pill(tone, text) {
+  return make(`span.pill.${tone}`, text);
 }
 
 /**
@@ -74,7 +83,18 @@ function patch(shown, wanted) {
   fresh.forEach((node, index) => {
     const peer = old[index];
     if (!peer) shown.append(node);
+    else if (peer instanceof HTMLButtonElement && node instanceof HTMLButtonElement) patch(adopt(peer, node), node);
     else if (!peer.cloneNode().isEqualNode(node.cloneNode())) peer.replaceWith(node);
     else if (peer instanceof Element && node instanceof Element) patch(peer, node);
   });
+}
+
+/**
+ * Gives a button another's attributes, since replacing it would lose the focus.
+ * @param {Element} shown
+ * @param {Element} wanted
+ * @returns {Element}
+ */
+function adopt(shown, wanted) {
+  return having(shown, Object.fromEntries(Array.from(wanted.attributes, ({ name, value }) => [name, value])));
 }

@@ -9,6 +9,9 @@ const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 export const count = (value) =>
   value === null ? UNKNOWN : COMPACT.format(Math.round(value * 10) / 10).replace("K", "k");
 
+/** @type {(value: number, noun: string) => string} */
+export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
 /** @type {Format} */
 export const percent = (value) => (value === null ? UNKNOWN : `${Number((100 * value).toFixed(1))}%`);
 

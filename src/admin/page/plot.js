@@ -1,6 +1,7 @@
 // A card with the latest value of a few figures and their curves over the last minutes.
 
 import { having, make } from "./dom.js";
+import { span } from "./format.js";
 
 /**
  * @typedef {import("./status.js").Point} Point
@@ -8,7 +9,7 @@ import { having, make } from "./dom.js";
  * @typedef {{ title: string, series: Series[], format: import("./format.js").Format, top?: number }} Plot
  */
 
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [400, 128, 46, 6, 110];
+export const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [400, 130, 50, 6, 110];
 const MINUTES = 5;
 
 /**
@@ -17,11 +18,18 @@ const MINUTES = 5;
  * @returns {Element[]}
  */
 export function card(plot, points) {
-  const readings = plot.series.map(({ field, label, tone }) =>
-    make(`div.${tone}`, make("b", plot.format(points.at(-1)?.[field] ?? null)), make("small", label)),
+  // A ratio or a latency is null while there is no traffic, and the last that is known stays.
+  const latest = points.filter((point) => point[plot.series[0].field] !== null).at(-1);
+  const age = (points.at(-1)?.uptime_seconds ?? 0) - (latest?.uptime_seconds ?? Infinity);
+  const readings = plot.series.map(({ field, label: name, tone }, index) =>
+    make(`div.${tone}.${stroke(index)}`, make("b", plot.format(latest?.[field] ?? null)), make("small", name)),
   );
-  return [make("h2", plot.title), make("div.readings", ...readings), chart(plot, points)];
+  const title = make("h2", plot.title, age > 0 && make("small", `as of ${span(age)} ago`));
+  return [title, make("div.readings", ...readings), chart(plot, points)];
 }
+
+/** Colour alone must not tell two curves apart. */
+const stroke = (/** @type {number} */ index) => (index > 0 ? "dashed" : "solid");
 
 /**
  * @param {Plot} plot
@@ -29,47 +37,62 @@ export function card(plot, points) {
  * @returns {Element}
  */
 function chart(plot, points) {
-  const values = plot.series.flatMap(({ field }) => points.map((point) => point[field] ?? 0));
-  const top = plot.top ?? roundUp(Math.max(0, ...values));
+  const most = Math.max(0, ...plot.series.flatMap(({ field }) => points.map((point) => point[field] ?? 0)));
+  const name = `${plot.title} over the last ${MINUTES} minutes, at most ${plot.format(most)}`;
+  const { svg, y } = frame(name, plot.top ?? roundUp(most), plot.format);
   const now = points.at(-1)?.uptime_seconds ?? 0;
   const x = (/** @type {number} */ age) => WIDTH - (age / (60 * MINUTES)) * (WIDTH - LEFT);
-  const y = (/** @type {number} */ value) => BOTTOM - (value / top) * (BOTTOM - TOP);
-  const svg = having(make("svg"), { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": plot.title });
-  for (const value of [0, top / 2, top]) {
-    svg.append(having(make("line"), { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }));
-    svg.append(label(value ? plot.format(value) : "0", LEFT - 6, y(value) + 4, "end"));
-  }
   svg.append(label("now", WIDTH, HEIGHT - 2, "end"));
   for (let minutes = 1; minutes <= MINUTES; minutes++) {
     svg.append(label(`−${minutes}m`, x(60 * minutes), HEIGHT - 2, "middle"));
   }
-  for (const { field, tone } of plot.series) {
+  plot.series.forEach(({ field, tone }, index) => {
     const spots = points.map((point) => {
       const [across, value] = [x(now - point.uptime_seconds), point[field]];
-      return value === null || across < LEFT ? null : [across.toFixed(1), y(value).toFixed(1)];
+      return value === null || across < LEFT ? null : [across, y(value)];
     });
-    svg.append(...curve(spots, tone));
-  }
+    svg.append(...trace(spots, `${tone}.${stroke(index)}`));
+  });
   return svg;
 }
 
 /**
- * @param {(string[] | null)[]} spots A null leaves a gap.
- * @param {string} tone
+ * An empty plot with its scale, and the height of a value in it.
+ * @param {string} name What a screen reader says of it.
+ * @param {number} top
+ * @param {import("./format.js").Format} format
+ * @returns {{ svg: Element, y: (value: number) => number }}
+ */
+export function frame(name, top, format) {
+  const y = (/** @type {number} */ value) => BOTTOM - (value / top) * (BOTTOM - TOP);
+  const svg = having(make("svg"), { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": name });
+  for (const value of [0, top / 2, top]) {
+    svg.append(having(make("line"), { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }));
+    svg.append(label(value ? format(value) : "0", LEFT - 6, y(value) + 4, "end"));
+  }
+  return { svg, y };
+}
+
+/**
+ * @param {(number[] | null)[]} spots A null leaves a gap.
+ * @param {string} classes
  * @returns {Element[]}
  */
-function curve(spots, tone) {
+export function trace(spots, classes) {
   let [line, area] = ["", ""];
-  spots.forEach((spot, index) => {
-    if (!spot) return;
+  const dots = spots.flatMap((place, index) => {
+    if (!place) return [];
+    const spot = place.map((it) => it.toFixed(1));
     if (!spots[index - 1]) {
       line += `M${spot}`;
       area += `M${spot[0]},${BOTTOM}`;
     }
     line += `L${spot}`;
     area += spots[index + 1] ? `L${spot}` : `L${spot}V${BOTTOM}Z`;
+    const isAlone = !spots[index - 1] && !spots[index + 1];
+    return isAlone ? [having(make(`circle.${classes}`), { cx: spot[0], cy: spot[1], r: 2.5 })] : [];
   });
-  return [having(make(`path.area.${tone}`), { d: area }), having(make(`path.curve.${tone}`), { d: line })];
+  return [having(make(`path.area.${classes}`), { d: area }), having(make(`path.curve.${classes}`), { d: line }), ...dots];
 }
 
 /**
@@ -79,7 +102,7 @@ function curve(spots, tone) {
  * @param {string} anchor
  * @returns {Element}
  */
-function label(text, x, y, anchor) {
+export function label(text, x, y, anchor) {
   return having(make("text", text), { x, y, "text-anchor": anchor });
 }
 

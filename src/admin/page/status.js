@@ -1,4 +1,4 @@
-// The shape of /status, and rates from two readings of it.
+// The shape of /status, and rates from readings of it.
 
 /**
  * @typedef {object} Status
@@ -7,19 +7,29 @@
  * @property {number} uptime_seconds
  * @property {number} threads
  * @property {string | null} zone
- * @property {{ generation: number, error: string | null, needs_restart: string[], warnings: string[] }} config
- * @property {{ name: string }[]} listeners
+ * @property {{ generation: number, loaded_at: number, error: string | null, needs_restart: string[], warnings: string[] }} config
+ * @property {{ name: string, address: string, pool: string | null }[]} listeners
  * @property {number} connections
  * @property {number} buffer_bytes
  * @property {number} buffer_limit_bytes
  * @property {Route} routes
  * @property {Pool[]} pools
  * @property {{ notices: { server: string, age_seconds: number }[], lapses: Lapse[] }} fleet
- * @property {{ key: string, requests_per_second: number }[] | null} hot_keys
+ * @property {HotKey[] | null} hot_keys
  * @property {Point[]} history
  */
 
-/** @typedef {{ id: string, branch: string, route: string, requests: number, children: Route[] }} Route */
+/** @typedef {{ key: string, masked: boolean, listener: string | null, requests_per_second: number }} HotKey */
+
+/**
+ * @typedef {object} Route
+ * @property {string} id
+ * @property {string} branch
+ * @property {string} route
+ * @property {number} requests
+ * @property {number | null} branch_requests
+ * @property {Route[]} children
+ */
 
 /**
  * @typedef {object} Pool
@@ -30,8 +40,11 @@
  * @property {number} other_layouts
  * @property {Record<string, number>} requests By result.
  * @property {Server[]} servers
- * @property {{ items: number, bytes: number, limit_bytes: number, evictions: number, disk: Disk | null } | null} store
+ * @property {Store | null} store
+ * @property {{ memory_bytes: number, hit_ratio: number, actual_hit_ratio: number }[]} curve
  */
+
+/** @typedef {{ items: number, bytes: number, limit_bytes: number, evictions: number, disk: Disk | null }} Store */
 
 /**
  * @typedef {object} Disk
@@ -50,6 +63,31 @@
  * @property {number} requests
  * @property {number} errors
  * @property {number} owed_keys
+ * @property {"down" | "failing" | "slow" | "hung_up" | "up" | "idle" | "unreached"} state
+ * @property {number | null} answered_seconds_ago
+ * @property {number} forgotten_writes
+ * @property {number | null} forgotten_seconds_ago
+ * @property {Recent} recent
+ * @property {Refill | null} refill
+ * @property {"moving" | "done" | null} drain
+ */
+
+/**
+ * @typedef {object} Recent
+ * @property {number} requests_per_second
+ * @property {number} errors_per_second
+ * @property {number} error_replies_per_second
+ * @property {number | null} hit_ratio
+ * @property {number | null} p50_seconds
+ * @property {number | null} p99_seconds
+ */
+
+/**
+ * @typedef {object} Refill
+ * @property {"copying" | "waiting" | "on_reads"} state
+ * @property {number} percent
+ * @property {number} items
+ * @property {number | null} seconds_left
  */
 
 /**
@@ -70,19 +108,21 @@
  * @property {number | null} p99_seconds
  */
 
-/** The counters of one reading, compared with those of the reading before it. */
+/** Rates are taken over up to this many readings, which steadies them. */
+const MOST_READINGS = 4;
+
+/** The counters of the last few readings. */
 export class Rates {
+  /** @type {{ uptime: number, totals: Map<string, number> }[]} Newest first. */
+  #readings = [];
+
   /**
+   * Begins a reading. Those from before a restart are forgotten.
    * @param {number} uptime
-   * @param {Rates} [before]
    */
-  constructor(uptime, before) {
-    this.uptime = uptime;
-    this.seconds = uptime - (before?.uptime ?? uptime);
-    /** @type {Map<string, number>} */
-    this.totals = new Map();
-    /** @type {Map<string, number>} */
-    this.earlier = before?.totals ?? new Map();
+  advance(uptime) {
+    const earlier = this.#readings.filter((it) => it.uptime < uptime);
+    this.#readings = [{ uptime, totals: new Map() }, ...earlier].slice(0, MOST_READINGS);
   }
 
   /**
@@ -92,8 +132,9 @@ export class Rates {
    * @returns {number | null}
    */
   of(name, total) {
-    this.totals.set(name, total);
-    const earlier = this.earlier.get(name) ?? Infinity;
-    return this.seconds > 0 && total >= earlier ? (total - earlier) / this.seconds : null;
+    const [now, ...earlier] = this.#readings;
+    now.totals.set(name, total);
+    const then = earlier.filter(({ totals }) => (totals.get(name) ?? Infinity) <= total).at(-1);
+    return then ? (total - (then.totals.get(name) ?? 0)) / (now.uptime - then.uptime) : null;
   }
 }

@@ -42,11 +42,7 @@ impl Delivery<'_> {
         let id = notices.iter().map(|(_, open)| open.notice.id).min().unwrap_or_default();
         let lock = format::key(format_args!("{id:016x}:lock{}", turn % 16));
         let take = Request::store(Command::Add, lock.clone(), Bytes::default(), 0, LOCK_LIFE);
-        let mut taken = self.server.ask(&take).await;
-        // The lock only saves work, so this `add` may be repeated.
-        if taken.failed_by(Cause::Closed) {
-            taken = self.server.ask(&take).await;
-        }
+        let taken = ask(self.server, &take).await;
         if taken.status == Status::NotStored || is_unanswered(&taken) {
             return false;
         }
@@ -55,7 +51,7 @@ impl Delivery<'_> {
             self.deliver(witness, open).await.is_some() || witness.progress(open) != before
         }));
         let has_moved = moved.await.contains(&true);
-        self.server.ask(&Request::new(Command::Delete, lock)).await;
+        ask(self.server, &Request::new(Command::Delete, lock)).await;
         has_moved
     }
 
@@ -182,15 +178,23 @@ impl Delivery<'_> {
     }
 }
 
+/// A connection that was closed while idle gets a second try.
+async fn ask(server: &Server, request: &Request) -> Reply {
+    match server.exchange(request).await {
+        reply if reply.failed_by(Cause::Closed) => server.exchange(request).await,
+        reply => reply,
+    }
+}
+
 async fn delete(server: &Server, key: &[u8]) -> Reply {
-    server.ask(&Request::new(Command::Delete, Key::new(key))).await
+    ask(server, &Request::new(Command::Delete, Key::new(key))).await
 }
 
 impl Witness {
     /// A segment that the witness will not give counts as missing.
     async fn fetch_segment(&self, key: Key) -> Option<Reply> {
         let reply =
-            self.server.ask(&Request { ttl: LIFE, ..Request::new(Command::Gat, key) }).await;
+            ask(&self.server, &Request { ttl: LIFE, ..Request::new(Command::Gat, key) }).await;
         (!is_unanswered(&reply)).then(|| if reply.is_ok() { reply } else { Reply::miss() })
     }
 

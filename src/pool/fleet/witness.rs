@@ -71,9 +71,12 @@ impl Witness {
         self.server.health.is_up() && !self.server.health.is_suspect() && !self.is_unfit.get()
     }
 
-    /// `None` if it gave no verdict.
+    /// `None` if it gave no verdict. A connection that was closed while idle gets a second try.
     pub async fn ask(&self, request: &Request) -> Option<Reply> {
-        let reply = self.server.ask(request).await;
+        let mut reply = self.server.exchange(request).await;
+        if reply.failed_by(Cause::Closed) && (request.is_repeatable() || !reply.sent) {
+            reply = self.server.exchange(request).await;
+        }
         if request.command == Command::Gats && !reply.is_failed()
             || reply.failed_by(Cause::Unsupported)
         {

@@ -64,6 +64,8 @@ pub struct Counts {
     pub requests: AtomicU64,
     pub bytes_sent: AtomicU64,
     pub bytes_received: AtomicU64,
+    /// What `bytes_received` was when the server last closed a connection.
+    pub received_at_hang_up: AtomicU64,
     pub errors: AtomicU64,
     pub changes: AtomicU64,
     pub missed: AtomicU64,

@@ -75,7 +75,7 @@ impl<'a> Conversation<'a> {
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Fault>> {
         let queue = &mut *self.link.queue.borrow_mut();
         let now = self.link.health.host.clock.now();
-        self.read(cx, queue, now)?;
+        self.read(cx, queue, now).inspect_err(|fault| self.note_hang_up(fault))?;
         self.write(cx, queue, now)?;
         if !queue.paused.is_empty() && !self.link.is_over(queue, 1) {
             queue.paused.drain(..).for_each(|client| client.wake());
@@ -90,6 +90,15 @@ impl<'a> Conversation<'a> {
         }
         queue.task.get_or_insert_with(|| cx.waker().clone());
         Poll::Pending
+    }
+
+    /// Nothing else tells of a server that stops while the proxy is idle.
+    #[cold]
+    fn note_hang_up(&self, fault: &Fault) {
+        let counts = &self.link.health.counts;
+        if fault.cause == Cause::Closed {
+            counts.received_at_hang_up.store(counts.bytes_received.load(Relaxed), Relaxed);
+        }
     }
 
     /// Reads one block at most, so that clients can take their replies before more pile up.
