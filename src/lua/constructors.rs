@@ -169,6 +169,7 @@ fn warm(call: &Call<'_>) -> Made {
     let arguments = call.arguments(&["from"])?;
     let [new] = arguments.exactly()?;
     call.marking_tokens().add(Warm {
+        is_former: false,
         new,
         old: arguments.route("from")?,
         old_in_use: std::sync::Weak::new(),

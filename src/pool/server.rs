@@ -137,6 +137,15 @@ impl Server {
         }
     }
 
+    /// A connection that was closed while idle gets a second try, where that is safe.
+    pub(super) async fn ask(&self, request: &Request) -> Reply {
+        let reply = self.exchange(request).await;
+        match reply.failed_by(Cause::Closed) && (request.is_repeatable() || !reply.sent) {
+            true => self.exchange(request).await,
+            false => reply,
+        }
+    }
+
     pub(super) async fn exchange_flush(&self, delay: i32) -> Reply {
         let link = match &self.way {
             Way::Remote { flusher, .. } => flusher,

@@ -58,6 +58,13 @@ pub struct Journey {
     calls: Cell<u32>,
 }
 
+impl Drop for Journey {
+    /// For work that nobody waits for.
+    fn drop(&mut self) {
+        self.worker.host().fleet.post(self.receipt.get());
+    }
+}
+
 /// Where a write was taken.
 #[derive(Default)]
 struct Trail {

@@ -64,18 +64,20 @@ pub(super) fn arrange(
     requests: Arc<Counter>,
 ) -> Rc<Node> {
     let mut placed = |layout, requests| Node::new(Placed::new(pool, layout, site), requests);
-    let warm = |new, (old, old_in_use)| Node::new(Warm { new, old, old_in_use }, Arc::default());
+    let warm = |new, (old, old_in_use), is_former| {
+        Node::new(Warm { new, old, old_in_use, is_former }, Arc::default())
+    };
     let formers = others.iter().rev().map(|other| {
         let node = placed(&other.layout, Arc::default());
         let node = if other.fills { node } else { Node::new(Fading(node), Arc::default()) };
         (node, other.in_use.clone())
     });
-    let Some(old) = formers.reduce(|old, (new, in_use)| (warm(new, old), in_use)) else {
+    let Some(old) = formers.reduce(|old, (new, in_use)| (warm(new, old, true), in_use)) else {
         return placed(home, requests);
     };
     let current = placed(home, Arc::default());
     let layouts = others.iter().map(|other| &other.layout).chain([home]).cloned().collect();
-    Node::new(Resized { layouts, warm: warm(current.clone(), old), current }, requests)
+    Node::new(Resized { layouts, warm: warm(current.clone(), old, false), current }, requests)
 }
 
 impl Placed {

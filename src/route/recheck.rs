@@ -56,7 +56,13 @@ pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, co
         drop(check);
         if !original.is_failed() && !is_copied(&original) {
             let found = read(&target, Command::Gets).await;
-            if found.is_failed() || (is_copied(&found) && token.is_none_or(|it| it == found.cas)) {
+            // Marking the copy stale gives it a new token too.
+            let is_marked =
+                async || target.call(&Request::meta_get(key.clone(), b"u"), &context).await.stale;
+            if found.is_failed()
+                || (is_copied(&found)
+                    && (token.is_none_or(|it| it == found.cas) || is_marked().await))
+            {
                 context.invalidate(&target, &key).await;
             }
         }

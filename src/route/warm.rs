@@ -20,6 +20,8 @@ pub struct Warm {
     pub old: Rc<Node>,
     /// Alive while requests from before a reload may still write to the old route alone.
     pub old_in_use: Weak<()>,
+    /// Both are former homes, so one that fails must not hide what the other has.
+    pub is_former: bool,
 }
 
 /// A read of all that a copy needs, which does not count as a use of the item.
@@ -106,7 +108,10 @@ async fn hit_or_miss(target: &Node, request: &Request, context: &Context) -> Rep
 impl Warm {
     async fn read(&self, request: &Request, context: &Context) -> Filled {
         let reply = self.new.call(request, context).await;
-        if !reply.is_miss() || !request.is_lookup() {
+        if self.is_former && reply.is_failed() {
+            let older = Some(self.old.call(request, context).await).filter(Reply::is_ok);
+            return older.unwrap_or(reply).into();
+        } else if !reply.is_miss() || !request.is_lookup() {
             return reply.into();
         }
         for _ in 0..500 {

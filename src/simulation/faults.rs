@@ -113,7 +113,10 @@ fn inject(world: &Rc<World>, fault: Fault, server: usize, rng: &mut Rng) {
     match fault {
         Cut => paths.for_each(|mut path| path.cut_until = path.cut_until.max(until)),
         Lossy => paths.for_each(|mut path| (path.lossy_until, path.most_hiccup) = (until, hiccup)),
-        Stall => server().stalled_until = until,
+        Stall => {
+            let mut server = server();
+            server.stalled_until = server.stalled_until.max(until);
+        }
         Misbehave(mischief) => server().mischief = Some((mischief, until)),
         Reset => server().hang_up(),
         KillServer => server().kill(until),

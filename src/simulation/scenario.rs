@@ -45,6 +45,8 @@ pub struct Scenario {
     pub members_change: bool,
     /// A bit for each server that is at some time the only one of a pool.
     pub lone_servers: u32,
+    /// Each pool's servers in each edition, as such bits.
+    pub layouts: Vec<Vec<u32>>,
     /// Its editions differ in where keys go.
     pub has_edits: bool,
     /// Each server's item limit.
@@ -213,7 +215,7 @@ impl Scenario {
             let shares = (one_in(rng, 3) || shares) && may_share;
             _ = writeln!(pool.settings, "share_missed_writes = {shares}");
         }
-        let (mut common, mut lone_servers) = (String::new(), 0);
+        let (mut common, mut layouts) = (String::new(), vec![Vec::new(); pools.len()]);
         common += if members_change { "warm_for = \"1h\"\n" } else { "" };
         if has_faults {
             _ = writeln!(common, "probe_interval = \"{}ms\"", rng.usize(5..30));
@@ -228,14 +230,17 @@ impl Scenario {
             }
             // A server with new settings gets new connections.
             timeout += u64::from(one_in(rng, 3));
-            let lone = pools.iter().filter(|it| it.servers.len() == 1);
-            lone.for_each(|it| lone_servers |= 1 << it.servers[0]);
+            for (pool, layouts) in pools.iter().zip(&mut layouts) {
+                layouts.push(pool.servers.iter().map(|it| 1u32 << it).sum::<u32>());
+            }
             let (mut toml, common) =
                 (preamble.clone(), format!("{common}timeout = \"{timeout}ms\"\n"));
             pools.iter().enumerate().for_each(|(number, it)| it.write(&mut toml, number, &common));
             let script = script.replace(EDITION, &edition.to_string());
             Files { toml, script: format!("local warm = route.warm\n{script}") }
         }));
+        let lone = layouts.iter().flatten().filter(|it| it.count_ones() == 1);
+        let lone_servers = lone.fold(0, |all, it| all | it);
         let mut first = editions[0].clone();
         if script.contains("warm {") {
             first.script = first.script.replace("route.warm", "function(it) return it.from end");
@@ -280,6 +285,7 @@ impl Scenario {
             shares,
             members_change,
             lone_servers,
+            layouts,
             has_edits,
             servers,
             old_server,

@@ -93,9 +93,13 @@ impl World {
         self.starts.borrow_mut().push(machine);
         self.log.note(|| format!("machine {machine} starts proxy {number}"));
         let unix_time = self.log.unix_time() + *skew - Duration::from_secs(MOST_SKEW);
-        let files = (files, self.edition.get());
+        let edition = self.edition.get();
+        let files = (files, edition);
         let started = Proxy::start(number, files, (unix_time, seed), uplink.clone(), &self.log);
         proxy.replace(Some(started.await));
+        if edition != self.edition.get() {
+            self.reload(machine);
+        }
     }
 
     pub fn reload(&self, machine: usize) {

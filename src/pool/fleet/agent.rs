@@ -144,6 +144,7 @@ impl Agent {
             let (batch, number) = {
                 let mut inbox = fleet.inbox.lock();
                 (inbox.segments, inbox.taken) = (0, inbox.taken + 1);
+                inbox.writes = Default::default();
                 (std::mem::take(&mut inbox.batch), inbox.taken)
             };
             self.post(batch, true).await;

@@ -64,7 +64,7 @@ impl Default for Clearance {
 
 /// What a request may do.
 #[derive(Debug, PartialEq)]
-pub(super) enum Verdict {
+enum Verdict {
     Go,
     /// Go, and ask for the next reading.
     Renew,
@@ -73,8 +73,37 @@ pub(super) enum Verdict {
 
 impl Clearance {
     #[inline]
-    pub fn is_fresh(&self, now: Time) -> bool {
+    fn is_fresh(&self, now: Time) -> bool {
         now.0 < self.plain_until.load(Acquire)
+    }
+
+    /// Whether a request that begins now may go. `want` asks for the next reading.
+    #[inline]
+    pub(super) fn admits(&self, now: Time, want: impl FnOnce()) -> bool {
+        self.is_fresh(now) || self.admits_after_all(now, want)
+    }
+
+    #[cold]
+    fn admits_after_all(&self, now: Time, want: impl FnOnce()) -> bool {
+        let verdict = self.judge(now);
+        if verdict != Verdict::Go {
+            want();
+        }
+        verdict != Verdict::Wait
+    }
+
+    /// Waits until a request that began at `began` may go, or `want`, which asks for each reading,
+    /// says that none can help. Returns whether it may go.
+    pub(super) async fn wait(&self, began: Time, want: impl Fn(&State) -> bool) -> bool {
+        loop {
+            let (changed, state) = (self.changed.notified(), self.state());
+            if !state.is_covered || began < state.until {
+                return true;
+            } else if !want(&state) {
+                return false;
+            }
+            changed.await;
+        }
     }
 
     pub fn state(&self) -> State {
@@ -82,7 +111,7 @@ impl Clearance {
     }
 
     /// For a request that did not find it fresh.
-    pub(super) fn judge(&self, now: Time) -> Verdict {
+    fn judge(&self, now: Time) -> Verdict {
         let mut state = self.state.lock();
         if !state.is_covered || self.is_fresh(now) {
             return Verdict::Go;

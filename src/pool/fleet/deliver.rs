@@ -42,7 +42,11 @@ impl Delivery<'_> {
         let id = notices.iter().map(|(_, open)| open.notice.id).min().unwrap_or_default();
         let lock = format::key(format_args!("{id:016x}:lock{}", turn % 16));
         let take = Request::store(Command::Add, lock.clone(), Bytes::default(), 0, LOCK_LIFE);
-        let taken = ask(self.server, &take).await;
+        let mut taken = self.server.ask(&take).await;
+        // The lock only saves work, so this `add` may be repeated.
+        if taken.failed_by(Cause::Closed) {
+            taken = self.server.ask(&take).await;
+        }
         if taken.status == Status::NotStored || is_unanswered(&taken) {
             return false;
         }
@@ -51,7 +55,7 @@ impl Delivery<'_> {
             self.deliver(witness, open).await.is_some() || witness.progress(open) != before
         }));
         let has_moved = moved.await.contains(&true);
-        ask(self.server, &Request::new(Command::Delete, lock)).await;
+        self.server.ask(&Request::new(Command::Delete, lock)).await;
         has_moved
     }
 
@@ -178,23 +182,15 @@ impl Delivery<'_> {
     }
 }
 
-/// A connection that was closed while idle gets a second try.
-async fn ask(server: &Server, request: &Request) -> Reply {
-    match server.exchange(request).await {
-        reply if reply.failed_by(Cause::Closed) => server.exchange(request).await,
-        reply => reply,
-    }
-}
-
 async fn delete(server: &Server, key: &[u8]) -> Reply {
-    ask(server, &Request::new(Command::Delete, Key::new(key))).await
+    server.ask(&Request::new(Command::Delete, Key::new(key))).await
 }
 
 impl Witness {
     /// A segment that the witness will not give counts as missing.
     async fn fetch_segment(&self, key: Key) -> Option<Reply> {
         let reply =
-            ask(&self.server, &Request { ttl: LIFE, ..Request::new(Command::Gat, key) }).await;
+            self.server.ask(&Request { ttl: LIFE, ..Request::new(Command::Gat, key) }).await;
         (!is_unanswered(&reply)).then(|| if reply.is_ok() { reply } else { Reply::miss() })
     }
 

@@ -152,17 +152,21 @@ impl Segment {
         self.keys += 1;
     }
 
-    pub fn add_write(&mut self, key: &[u8], stand_ins: &[Location]) {
-        let mut put = |kind: &[u8], key: &[u8]| {
-            if key.len() <= MAX_KEY {
-                self.records.extend([kind, &[key.len() as u8], key].into_iter().flatten());
-            }
-        };
-        put(b"D", key);
-        for Location { server, key } in stand_ins.iter().take(64) {
-            put(&[b"S", &server.0.to_be_bytes()[..]].concat(), key);
-        }
+    pub fn add_write(&mut self, key: &[u8]) {
+        self.put(b"D", key);
         self.keys += 1;
+    }
+
+    pub fn add_stand_ins(&mut self, stand_ins: &[Location]) {
+        for Location { server, key } in stand_ins.iter().take(64) {
+            self.put(&[b"S", &server.0.to_be_bytes()[..]].concat(), key);
+        }
+    }
+
+    fn put(&mut self, kind: &[u8], key: &[u8]) {
+        if key.len() <= MAX_KEY {
+            self.records.extend([kind, &[key.len() as u8], key].into_iter().flatten());
+        }
     }
 
     pub fn encode(&self) -> Bytes {
@@ -227,7 +231,8 @@ mod tests {
     #[test]
     fn a_segment_keeps_its_bytes_and_refuses_any_damage() {
         let mut segment = Segment::default();
-        segment.add_write(b"a b", &[Location { server: ServerId(7), key: b"g"[..].into() }]);
+        segment.add_write(b"a b");
+        segment.add_stand_ins(&[Location { server: ServerId(7), key: b"g"[..].into() }]);
         segment.add_flush();
         let bytes = segment.encode().to_vec();
         assert_eq!(&bytes[8..], b"D\x03a bS\0\0\0\0\0\0\0\x07\x01gF");

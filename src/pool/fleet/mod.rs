@@ -12,6 +12,7 @@ mod agent;
 mod clearance;
 mod deliver;
 mod format;
+mod gather;
 mod layouts;
 mod panel;
 mod post;
@@ -26,13 +27,13 @@ use std::time::Duration;
 
 pub use agent::Agent;
 pub(super) use clearance::{Clearance, LASTS};
+use foldhash::HashSet;
 pub use layouts::{Description, LayoutId, Layouts, Other, Phase, Place};
 pub use panel::Panel;
 use parking_lot::Mutex;
 pub use report::{Lapse, Report};
 use tokio::sync::{Notify, oneshot};
 
-use self::clearance::Verdict;
 use self::format::Segment;
 use super::patience::within;
 use super::{Health, Location, ServerId};
@@ -50,6 +51,8 @@ struct Inbox {
     /// The servers whose clearance is wanted.
     wanted: Vec<ServerId>,
     batch: Batch,
+    /// The batch's missed writes. A route tells of one again when it knows the stand-ins.
+    writes: HashSet<(ServerId, Box<[u8]>)>,
     segments: usize,
     /// The number of the last batch that the agent took.
     taken: u64,
@@ -86,8 +89,16 @@ fn last_with_room(segments: &mut Vec<Segment>) -> &mut Segment {
 }
 
 impl Fleet {
-    /// Waits until the batch is on the witnesses, or none can be reached.
+    /// Has the batch posted. Until then it gathers, so that all that one request tells takes one post.
+    pub fn post(&self, receipt: Receipt) {
+        if self.posted.load(SeqCst) < receipt.0 && self.inbox.lock().taken < receipt.0 {
+            self.to_post.notify_one();
+        }
+    }
+
+    /// The same, and waits until it is on the witnesses, or none can be reached.
     pub async fn posted(&self, receipt: Receipt) {
+        self.post(receipt);
         loop {
             let has_posted = self.has_posted.notified();
             if self.posted.load(SeqCst) >= receipt.0 {
@@ -121,35 +132,21 @@ impl Health {
     /// Whether the fleet lets a request that begins now use the server.
     #[inline]
     pub fn is_cleared(&self, now: Time) -> bool {
-        self.clearance.is_fresh(now) || self.is_cleared_after_all(now)
-    }
-
-    #[cold]
-    fn is_cleared_after_all(&self, now: Time) -> bool {
-        let verdict = self.clearance.judge(now);
-        if verdict != Verdict::Go && self.is_up() {
-            self.want_reading();
-        }
-        verdict != Verdict::Wait
+        self.clearance.admits(now, || {
+            if self.is_up() {
+                self.want_reading();
+            }
+        })
     }
 
     /// Waits for the clearance of a request that began at `began`. If no reading ends in time the
     /// request may go, unless the server is known to be behind.
     pub(super) async fn await_clearance(&self, began: Time, patience: Duration) -> bool {
-        let wait = async {
-            loop {
-                let (changed, state) = (self.clearance.changed.notified(), self.clearance.state());
-                if !state.is_covered || began < state.until {
-                    return true;
-                }
-                self.want_reading();
-                let is_hopeless = |since: Time| since + patience < began && state.read >= began;
-                if !self.is_up() || state.behind_since.is_some_and(is_hopeless) {
-                    return false;
-                }
-                changed.await;
-            }
-        };
+        let wait = self.clearance.wait(began, |state| {
+            self.want_reading();
+            let is_hopeless = |since: Time| since + patience < began && state.read >= began;
+            self.is_up() && !state.behind_since.is_some_and(is_hopeless)
+        });
         within(patience, wait).await.unwrap_or_else(|| {
             let is_behind = self.clearance.state().behind_since.is_some();
             if !is_behind {
@@ -184,10 +181,10 @@ impl Health {
         within(patience, wait).await;
     }
 
-    /// Records a missed write here, and has it posted for the fleet.
+    /// Records a missed write here and for the fleet. Hand the receipt to [`Fleet::post`].
     #[must_use]
     pub fn share_missed(&self, key: &[u8], stand_ins: &[Location]) -> Receipt {
-        let receipt = self.share(|segment| segment.add_write(key, stand_ins));
+        let receipt = self.share(Some(key), stand_ins);
         self.missed(key, stand_ins);
         receipt
     }
@@ -202,13 +199,14 @@ impl Health {
                 tokio::time::sleep_until(clock.instant(at + Duration::from_secs(1))).await;
                 let health = health.upgrade()?;
                 health.clearance.has_flush_pending.store(false, SeqCst);
-                health.is_behind().then(|| health.share(Segment::add_flush))
+                health.is_behind().then(|| health.host.fleet.post(health.share(None, &[])))
             });
         }
-        self.host.fleet.posted(self.share(Segment::add_flush)).await;
+        self.host.fleet.posted(self.share(None, &[])).await;
     }
 
-    fn share(&self, add: impl FnOnce(&mut Segment)) -> Receipt {
+    /// Without a key, it is a flush.
+    fn share(&self, key: Option<&[u8]>, stand_ins: &[Location]) -> Receipt {
         if !self.clearance.state().is_covered {
             return Receipt::default();
         }
@@ -220,8 +218,14 @@ impl Health {
         }
         let segments = inbox.batch.entry(self.id).or_default();
         let before = segments.len();
-        add(last_with_room(segments));
-        if inbox.segments == 0 {
+        let segment = last_with_room(segments);
+        match key {
+            None => segment.add_flush(),
+            Some(key) if inbox.writes.insert((self.id, key.into())) => segment.add_write(key),
+            Some(_) => {}
+        }
+        segment.add_stand_ins(stand_ins);
+        if segment.is_full() {
             fleet.to_post.notify_one();
         }
         inbox.segments += segments.len() - before;
@@ -231,7 +235,7 @@ impl Health {
     /// Posts writes that are still in flight, in case this proxy dies before they end.
     pub(super) fn share_doubt<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Option<Doubt> {
         let mut segments = Vec::new();
-        keys.for_each(|key| last_with_room(&mut segments).add_write(key, &[]));
+        keys.for_each(|key| last_with_room(&mut segments).add_write(key));
         (!segments.is_empty() && self.clearance.state().is_covered).then(|| {
             let (doubt, ended) = oneshot::channel();
             self.host.fleet.inbox.lock().doubts.push((self.id, segments, ended));

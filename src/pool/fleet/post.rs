@@ -4,23 +4,17 @@
 //! No proxy ever waits for another, however many post at once.
 
 use std::rc::Rc;
-use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::{join, join_all};
-use futures_util::stream::FuturesUnordered;
-use tokio::task::spawn_local;
-use tokio::time::timeout;
 
 use super::Lapse;
 use super::deliver::GAP;
 use super::format::{Count, Notice, Segment};
+use super::gather::gather;
 use super::witness::{LIFE, Witness};
 use crate::pool::Health;
 use crate::protocol::{Command, Key, Reply, Request};
 
-/// Once one witness has the writes, the others get this much longer before the reply leaves.
-pub const GRACE: Duration = Duration::from_millis(50);
 /// How many notices may close under one segment before it is given up.
 const MOST_TRIES: usize = 8;
 
@@ -38,24 +32,19 @@ pub async fn post(
     each: impl Fn(Posted) + Clone + 'static,
 ) -> bool {
     let others = witnesses.iter().filter(|it| it.is_sound() && it.server.health.id != server.id);
-    let mut posting = FuturesUnordered::from_iter(others.map(|witness| {
+    let posts = others.map(|witness| {
         let (witness, server, segments, each) =
             (witness.clone(), server.clone(), segments.clone(), each.clone());
-        spawn_local(async move {
+        (true, async move {
             let (first, rest) = segments.split_first()?;
             // The first may have to open the notice.
             each(witness.post(&server, first).await?);
             let rest = join_all(rest.iter().map(|segment| witness.post(&server, segment))).await;
             rest.into_iter().try_for_each(|posted| posted.map(&each))
         })
-    }));
-    while let Some(result) = posting.next().await {
-        if matches!(result, Ok(Some(()))) {
-            let _ = timeout(GRACE, posting.count()).await;
-            return true;
-        }
-    }
-    false
+    });
+    // Each witness holds a whole copy, so one is enough.
+    !gather(posts, |_| 1).await.is_empty()
 }
 
 impl Witness {

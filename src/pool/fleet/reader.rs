@@ -6,23 +6,21 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{sleep_until, timeout};
 
 use super::clearance::PAUSE;
 use super::deliver::Delivery;
 use super::format::Notice;
-use super::post::GRACE;
+use super::gather::gather;
 use super::witness::{Open, Witness};
 use super::{Lapse, Panel};
 use crate::clock::Time;
 use crate::pool::{Health, Host, Member, Server, ServerId, Servers};
 
-/// After the first witness has answered, those still short of a majority get this long.
-const MINORITY_GRACE: Duration = Duration::from_millis(300);
+/// The least time from the start of one reading to the next, however many requests wait.
+const SPACING: Duration = Duration::from_millis(1);
 /// The pause between readings while a server is behind and another proxy has its lock.
 const BEHIND_RETRY: Duration = Duration::from_millis(20);
 /// Without traffic, open notices are still looked at this often.
@@ -115,6 +113,7 @@ impl Reader {
         let mut clears = false;
         while !self.is_retired.get() {
             clears |= self.charges.values().any(|it| it.is_wanted.get());
+            let (clock, began) = (&self.host.clock, self.host.clock.now());
             let found = self.read(clears).await;
             let rest = match found.has_notice {
                 // A write under this clearance may have left a stand-in's copy stale, and nobody
@@ -124,8 +123,9 @@ impl Reader {
                 false => Duration::MAX,
             };
             let wanted = async {
-                // Requests that wait must not have the boards read without a break.
-                sleep(if found.is_behind { BEHIND_RETRY } else { Duration::ZERO }).await;
+                let next =
+                    if found.is_behind { clock.now() + BEHIND_RETRY } else { began + SPACING };
+                sleep_until(clock.instant(next)).await;
                 self.wanted.notified().await;
             };
             tokio::select! {
@@ -210,38 +210,20 @@ impl Reader {
 
     /// Waits for every witness that is sound, or for `all`, but for a slow one only briefly.
     async fn ask_witnesses(self: &Rc<Self>, all: bool) {
-        let mut reading = FuturesUnordered::new();
-        for witness in self.witnesses.iter().filter(|it| all || it.server.health.is_up()) {
-            if !witness.is_reading.replace(true) {
-                let (reader, witness, is_sound) =
-                    (self.clone(), witness.clone(), witness.is_sound());
-                let read = spawn_local(async move {
-                    let answered =
-                        witness.read(|server| reader.charges.contains_key(&server)).await;
-                    witness.is_reading.set(false);
-                    if answered.is_none() {
-                        // Its notices can be neither followed nor delivered; the others have them too.
-                        witness.view.borrow_mut().open.clear();
-                    }
-                    answered
-                });
-                reading.extend((all || is_sound).then_some(read));
-            }
-        }
-        let (mut answers, mut deadline) = (0, None::<Instant>);
-        loop {
-            let next = match deadline {
-                Some(deadline) => timeout_at(deadline, reading.next()).await.ok().flatten(),
-                None => reading.next().await,
-            };
-            let Some(result) = next else { return };
-            if matches!(result, Ok(Some(()))) {
-                answers += 1;
-                let grace = if 2 * answers > self.witnesses.len() { GRACE } else { MINORITY_GRACE };
-                let end = Instant::now() + grace;
-                deadline = Some(deadline.map_or(end, |earlier| earlier.min(end)));
-            }
-        }
+        let usable = self.witnesses.iter().filter(|it| all || it.server.health.is_up());
+        let reads = usable.filter(|it| !it.is_reading.replace(true)).map(|witness| {
+            let (reader, witness) = (self.clone(), witness.clone());
+            (all || witness.is_sound(), async move {
+                let answered = witness.read(|server| reader.charges.contains_key(&server)).await;
+                witness.is_reading.set(false);
+                if answered.is_none() {
+                    // Its notices can be neither followed nor delivered; the others have them too.
+                    witness.view.borrow_mut().open.clear();
+                }
+                answered
+            })
+        });
+        gather(reads, |_| self.witnesses.len()).await;
     }
 
     /// When the latest reading began whose notices for the server have all been delivered by now.

@@ -71,12 +71,9 @@ impl Witness {
         self.server.health.is_up() && !self.server.health.is_suspect() && !self.is_unfit.get()
     }
 
-    /// `None` if it gave no verdict. A connection that was closed while idle gets a second try.
+    /// `None` if it gave no verdict.
     pub async fn ask(&self, request: &Request) -> Option<Reply> {
-        let mut reply = self.server.exchange(request).await;
-        if reply.failed_by(Cause::Closed) && (request.is_repeatable() || !reply.sent) {
-            reply = self.server.exchange(request).await;
-        }
+        let reply = self.server.ask(request).await;
         if request.command == Command::Gats && !reply.is_failed()
             || reply.failed_by(Cause::Unsupported)
         {

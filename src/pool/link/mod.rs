@@ -196,10 +196,12 @@ impl Shared {
 
     async fn serve(&self, Connection { stream, dialect }: Connection) {
         self.queue.borrow_mut().encoder = Encoder::new(dialect);
-        self.queue.borrow_mut().is_ending = false;
+        // After a connection that broke, the hang-ups may be one outage's, and confirm nothing.
+        let is_confirmed = std::mem::take(&mut self.queue.borrow_mut().is_ending);
+        let doubled = if is_confirmed { 2 * self.greet_again.get().1 } else { Duration::ZERO };
         let wait = match dialect.meta {
             true => Duration::ZERO,
-            false => (2 * self.greet_again.get().1).clamp(*GREET_AGAIN.start(), *GREET_AGAIN.end()),
+            false => doubled.clamp(*GREET_AGAIN.start(), *GREET_AGAIN.end()),
         };
         self.greet_again.set((self.health.host.clock.now() + wait, wait));
         self.open(&mut self.queue.borrow_mut());

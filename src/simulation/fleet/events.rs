@@ -82,6 +82,8 @@ pub struct Events {
     pub unwitnessed: u32,
     /// By the number of the write whose value it was.
     pub landings: BTreeMap<u64, Vec<Landing>>,
+    /// When a server stored a namespace's stamp, and from which machine.
+    pub stamps: Vec<(u64, usize)>,
     /// The server of each notice.
     notices: BTreeMap<String, usize>,
 }
@@ -95,6 +97,9 @@ impl Events {
             return self.losses.push((witness, now));
         }
         let is_done = reply.starts_with(b"STORED") || reply.starts_with(b"DELETED");
+        if is_done && !it.data.is_empty() && key.contains("shuntly:n1:") {
+            self.stamps.push((now, machine));
+        }
         let Some(item) = key.strip_prefix(PREFIX).filter(|_| is_done) else { return };
         let (notice, part) = item.split_once(':').unwrap_or_default();
         let copy = (witness, key.to_owned());

@@ -205,9 +205,12 @@ impl Item<'_> {
                 || self.segments.iter().any(|it| is_its(it.0))
         };
         // Two writes that reached all their servers need no notice, unless a route made a copy.
+        // A namespace's stamp has writes of its own.
         let needs_notice = |servers: u32| {
             servers != 0
-                && (traits.copies || [old, write].iter().any(|it| may_have_missed(servers, it)))
+                && (traits.copies
+                    || traits.has_namespace
+                    || [old, write].iter().any(|it| may_have_missed(servers, it)))
         };
         let segments = || self.segments.iter().filter(|it| life.has(it.0.posted));
         // The older value went to a stand-in, and the newer one's proxy could not deliver that.
@@ -221,7 +224,15 @@ impl Item<'_> {
         };
         let landings = events.landings.get(&old.id).into_iter().flatten();
         let mut crossings = landings.filter(|it| it.at >= replaced.from);
-        let is_late = |it: &Landing| !it.is_copy && it.at <= stored.until + DELAY;
+        // Its proxy deletes it once it reaches the server again, but not the copies made meanwhile.
+        let is_late = |it: &Landing| {
+            let lately = Span::new(asked.from.saturating_sub(SECOND + traits.lag), asked.until);
+            let stays = traits.copies
+                || died(old, life)
+                || it.at >= lately.from
+                || is_troubled(1 << it.server, 1 << it.machine, lately);
+            !it.is_copy && it.at <= stored.until + DELAY && stays
+        };
         let is_unchecked = |it: &Landing| {
             let check = Span::new(it.at.saturating_sub(SHUNNED), it.at + DELAY);
             it.is_copy
@@ -230,6 +241,27 @@ impl Item<'_> {
                     .iter()
                     .any(|death| machines[death.0] == it.machine && check.has(death.1))
         };
+        let before = Span::new(0, asked.until);
+        let has_rival_stamps = || {
+            let stamps = || events.stamps.iter().filter(|it| before.has(it.0));
+            stamps().any(|&(at, machine)| {
+                let second = Span::new(at, at + SECOND + DELAY);
+                stamps().any(|it| it.1 != machine && second.has(it.0))
+                    && is_troubled(u32::MAX, u32::MAX, second)
+            })
+        };
+        let had_no_list = |layout: &u32| {
+            (0..u32::BITS).filter(|it| layout >> it & 1 == 1).all(|server| {
+                is_troubled(1 << server, u32::MAX, before)
+                    || events.losses.iter().any(|it| it.0 == server as usize && before.has(it.1))
+            })
+        };
+        // A proxy that starts asks its own members for the list.
+        let is_unknowable = |layouts: &Vec<u32>| {
+            events.deaths.iter().any(|it| before.has(it.1))
+                && layouts.iter().any(|one| layouts.iter().any(|other| one & other == 0))
+        };
+        let has_changed = old.editions.0 != read.editions.1;
         let lone = self.servers & scenario.lone_servers & events.unwitnessed;
         Some(if traits.is_local {
             "an embedded pool"
@@ -249,11 +281,16 @@ impl Item<'_> {
             "a write whose proxy was killed"
         } else if crossings.any(is_unchecked) {
             "a proxy that was killed after a copy"
-        } else if traits.has_namespace && is_troubled(u32::MAX, u32::MAX, Span::new(0, asked.until))
+        } else if traits.has_namespace && has_rival_stamps() {
+            "stamps of a namespace that two proxies made at once"
+        } else if traits.moves && has_changed {
+            "a change of routes"
+        } else if scenario.members_change
+            && has_changed
+            && (scenario.layouts.iter().flatten().any(had_no_list)
+                || scenario.layouts.iter().any(is_unknowable))
         {
-            "generations of a namespace that were made at once"
-        } else if scenario.members_change && old.editions.0 != read.editions.1 {
-            "a change of members"
+            "a change of members that no witness could show"
         } else {
             return None;
         })

@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 pub(super) use tracker::Tracker;
 
-use super::clearance::{Clearance, LASTS, Verdict};
+use super::clearance::{Clearance, LASTS};
 use crate::clock::Time;
 use crate::pool::Layout;
 use crate::pool::patience::within;
@@ -97,30 +97,15 @@ impl Layouts {
     /// Whether the view is recent enough for a request that begins now.
     #[inline]
     pub fn is_cleared(&self, now: Time) -> bool {
-        self.clearance.is_fresh(now) || self.is_cleared_after_all(now)
-    }
-
-    #[cold]
-    fn is_cleared_after_all(&self, now: Time) -> bool {
-        let verdict = self.clearance.judge(now);
-        if verdict != Verdict::Go {
-            self.wanted.notify_one();
-        }
-        verdict != Verdict::Wait
+        self.clearance.admits(now, || self.wanted.notify_one())
     }
 
     /// Waits for a view that is recent enough for a request that began at `began`.
     pub async fn await_clearance(&self, began: Time) {
-        let wait = async {
-            loop {
-                let (changed, state) = (self.clearance.changed.notified(), self.clearance.state());
-                if !state.is_covered || began < state.until {
-                    return;
-                }
-                self.wanted.notify_one();
-                changed.await;
-            }
-        };
+        let wait = self.clearance.wait(began, |_| {
+            self.wanted.notify_one();
+            true
+        });
         let member = self.view().and_then(|view| view.home.members.first().cloned());
         within(member.map(|it| it.endpoint.patience()).unwrap_or_default() + LASTS, wait).await;
     }

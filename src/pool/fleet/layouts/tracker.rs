@@ -6,13 +6,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::super::clearance::{LASTS, RENEW};
+use super::super::gather::gather;
 use super::super::panel::{Panel, WITNESSES, first};
 use super::super::witness::Witness;
 use super::Layouts;
@@ -22,9 +21,6 @@ use crate::pool::{Endpoint, Health, Host, Member, Pool, ServerId, Servers};
 
 /// A starting proxy asks so many members, since a pool that has grown may have all new witnesses.
 const SURVEYED: usize = 32;
-/// Once one witness has answered, the others get this long; and less once most have.
-const MINORITY_GRACE: Duration = Duration::from_millis(300);
-const MAJORITY_GRACE: Duration = Duration::from_millis(50);
 
 /// A register, and the endpoint that it was made for.
 type Reached = (Arc<Endpoint>, Rc<Register>);
@@ -180,30 +176,14 @@ impl Tracker {
 
 /// Waits for every witness that is sound, but for a slow one only briefly.
 async fn visit(registers: Vec<Rc<Register>>, errand: &Rc<Errand>) -> Vec<Sight> {
-    let mut visits = FuturesUnordered::new();
-    for register in registers.into_iter().filter(|it| it.witness.server.health.is_up()) {
-        if !register.is_busy.replace(true) {
-            let (errand, is_sound) = (errand.clone(), register.witness.is_sound());
-            let visit = spawn_local(async move {
-                let sight = register.visit(&errand).await;
-                register.is_busy.set(false);
-                sight
-            });
-            visits.extend(is_sound.then_some(visit));
-        }
-    }
-    let (mut sights, mut deadline, asked) = (Vec::new(), None::<Instant>, visits.len());
-    loop {
-        let next = match deadline {
-            Some(deadline) => timeout_at(deadline, visits.next()).await.ok().flatten(),
-            None => visits.next().await,
-        };
-        let Some(result) = next else { return sights };
-        if let Ok(Some(sight)) = result {
-            sights.push(sight);
-            let grace = if 2 * sights.len() > asked { MAJORITY_GRACE } else { MINORITY_GRACE };
-            let end = Instant::now() + grace;
-            deadline = Some(deadline.map_or(end, |earlier| earlier.min(end)));
-        }
-    }
+    let usable = registers.into_iter().filter(|it| it.witness.server.health.is_up());
+    let visits = usable.filter(|it| !it.is_busy.replace(true)).map(|register| {
+        let errand = errand.clone();
+        (register.witness.is_sound(), async move {
+            let sight = register.visit(&errand).await;
+            register.is_busy.set(false);
+            sight
+        })
+    });
+    gather(visits, |awaited| awaited).await
 }
