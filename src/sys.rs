@@ -1,7 +1,18 @@
-//! The program's only `unsafe` code: three hints to the processor and the allocator. None reads
-//! or writes the program's memory, and each does nothing on a platform that lacks it.
+//! The program's only `unsafe` code: an append, and three hints to the processor and the allocator,
+//! which do nothing on a platform that lacks them.
 
 #![allow(unsafe_code)]
+
+/// Appends if there is room, and returns whether there was. Unlike `extend_from_slice` it is sure
+/// to be inlined, so that a few constant bytes cost one store and not two calls.
+#[inline(always)]
+pub fn append(vec: &mut Vec<u8>, data: &[u8]) -> bool {
+    let Some(room) = vec.spare_capacity_mut().get_mut(..data.len()) else { return false };
+    room.write_copy_of_slice(data);
+    // SAFETY: that many bytes after the old length lie within the capacity, and have just been written.
+    unsafe { vec.set_len(vec.len() + data.len()) };
+    true
+}
 
 /// Asks the processor to load the value's first cache line, without waiting for it.
 #[inline]

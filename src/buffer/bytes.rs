@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::{Deref, Range};
 
 use super::{Block, acquire, release, unshared};
+use crate::sys;
 
 /// An immutable, cheaply cloned part of a pooled block. It stays on its thread.
 #[derive(Clone, Default)]
@@ -92,9 +93,8 @@ impl Buf {
 
     #[inline(always)]
     pub fn put(&mut self, data: &[u8]) {
-        match data.len() <= self.data.capacity() - self.data.len() {
-            true => self.data.extend_from_slice(data),
-            false => self.grow_and_put(data),
+        if !sys::append(&mut self.data, data) {
+            self.grow_and_put(data);
         }
     }
 

@@ -20,6 +20,25 @@ pub const BUCKET_MICROS: [u64; 14] = [
     2_500_000,
 ];
 
+/// The bucket of each multiple of the first bound, which divides all the others.
+const USUAL_BUCKETS: [u8; 256] = {
+    let (mut table, mut index) = ([0; _], 0);
+    while index < table.len() {
+        table[index] = bucket(index as u64 * BUCKET_MICROS[0]) as u8;
+        index += 1;
+    }
+    table
+};
+
+#[inline(never)]
+const fn bucket(micros: u64) -> usize {
+    let mut index = 0;
+    while index < BUCKET_MICROS.len() && micros > BUCKET_MICROS[index] {
+        index += 1;
+    }
+    index
+}
+
 /// All that one proxy counts.
 #[derive(Default)]
 pub struct Meters {
@@ -132,8 +151,8 @@ impl Meter {
     /// So many requests took this long each.
     #[inline]
     pub fn time(&self, requests: u64, micros: u64) {
-        let bucket = BUCKET_MICROS.iter().position(|&bound| micros <= bound);
-        self.buckets[bucket.unwrap_or(BUCKET_MICROS.len())].add(requests);
+        let usual = USUAL_BUCKETS.get(micros.div_ceil(BUCKET_MICROS[0]) as usize);
+        self.buckets[usual.map_or_else(|| bucket(micros), |&it| it.into())].add(requests);
         self.micros.add(requests * micros);
     }
 
@@ -189,4 +208,14 @@ impl Traffic {
 
 fn add_all(sums: &mut [u64], counters: &[Counter]) {
     sums.iter_mut().zip(counters).for_each(|(sum, counter)| counter.add_to(sum));
+}
+
+#[test]
+fn a_latency_falls_in_the_first_bucket_that_holds_it() {
+    for micros in (0..20_000).chain([2_500_000, 2_500_001]) {
+        let meter = Meter::default();
+        meter.time(1, micros);
+        let wanted = BUCKET_MICROS.iter().filter(|&&bound| bound < micros).count();
+        assert_eq!(meter.buckets[wanted].get(), 1, "{micros}");
+    }
 }

@@ -118,7 +118,7 @@ impl Server {
     }
 
     /// If the key's connection is full, returns true and wakes the mailbox when there is room.
-    #[inline]
+    #[inline(always)]
     pub fn pauses(&self, key: &Key, mailbox: &Rc<Mailbox>) -> bool {
         self.link(key).is_some_and(|link| link.pauses(mailbox))
     }

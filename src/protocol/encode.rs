@@ -56,7 +56,7 @@ impl Encoder {
             } else {
                 out.put(if request.wants_token { b"gets " } else { b"get " });
             }
-            out.put(&request.key);
+            request.key.put(out);
             out.put(b"\r\n");
             if self.gets_apart > 0 {
                 self.gets_apart -= 1;

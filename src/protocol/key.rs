@@ -6,7 +6,7 @@ use std::ops::Deref;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::MAX_KEY;
-use crate::buffer::Bytes;
+use crate::buffer::{Bytes, Output};
 
 /// A key up to this long lies in the request itself, which spares it a buffer and a cache miss.
 const SHORT: usize = 46;
@@ -72,6 +72,18 @@ impl Key {
         ((1..=SHORT).contains(&len) && text[len] == b' ').then_some(())?;
         let short = Short { bytes: *text.first_chunk()?, len: len as u8, is_graphic: true };
         Some(Self { hash: xxh3_64(&text[..len]), storage: Storage::Short(short) })
+    }
+
+    #[inline(always)]
+    pub(super) fn put(&self, out: &mut Output) {
+        match &self.storage {
+            // A copy of a fixed size is a few moves, where any other is a call.
+            Storage::Short(short) => {
+                out.put(&short.bytes);
+                out.unput(SHORT - usize::from(short.len));
+            }
+            Storage::Long(bytes) => out.put(bytes),
+        }
     }
 
     pub fn concat(parts: &[&[u8]]) -> Self {

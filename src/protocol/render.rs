@@ -58,7 +58,7 @@ impl Renderer {
     #[inline(always)]
     pub fn value_line(out: &mut Output, request: &Request, flags: u32, len: usize, cas: u64) {
         out.put(b"VALUE ");
-        out.put(&request.key);
+        request.key.put(out);
         out.put_field(b" ", flags);
         out.put_field(b" ", len);
         if request.wants_token {

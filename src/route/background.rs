@@ -170,9 +170,14 @@ impl Node {
     }
 
     /// Whether a request on this key would have to wait here.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_errands(&self, key: &Key, proxy: &ProxyState) -> bool {
-        self.watch.get().is_some() && !self.line(key, proxy).is_empty()
+        self.watch.get().is_some() && self.has_line(key, proxy)
+    }
+
+    #[inline(never)]
+    fn has_line(&self, key: &Key, proxy: &ProxyState) -> bool {
+        !self.line(key, proxy).is_empty()
     }
 
     /// The errands on this key that may still reach this route.

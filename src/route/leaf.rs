@@ -77,7 +77,7 @@ impl Leaf {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn takes(&self, key: &Key) -> bool {
         key.fits() && !self.server.health.reserves(key)
     }

@@ -182,7 +182,7 @@ impl Branch {
 }
 
 impl Node {
-    #[inline]
+    #[inline(always)]
     pub fn plan(self: &Rc<Self>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         walk.depth += 1;
         if walk.depth > MAX_DEPTH || self.has_errands(&request.key, &walk.worker.proxy) {

@@ -117,9 +117,14 @@ impl Fleet {
 
 impl Health {
     /// Whether clients must keep off this key, because proxies may be using it on this server.
-    #[inline]
+    #[inline(always)]
     pub fn reserves(&self, key: &Key) -> bool {
-        key.starts_with(format::PREFIX) && self.clearance.state().is_covered
+        key.starts_with(format::PREFIX) && self.is_covered()
+    }
+
+    #[inline(never)]
+    fn is_covered(&self) -> bool {
+        self.clearance.state().is_covered
     }
 
     fn want_reading(&self) {
@@ -159,7 +164,7 @@ impl Health {
     /// Waits, for `patience` at most, until all that is known to be posted for the server has been
     /// delivered. Otherwise a delivery could still remove what is written once the server is back.
     pub(super) async fn catch_up(&self, patience: Duration) {
-        if !self.clearance.state().is_covered {
+        if !self.is_covered() {
             return;
         }
         let fleet = &self.host.fleet;
@@ -207,7 +212,7 @@ impl Health {
 
     /// Without a key, it is a flush.
     fn share(&self, key: Option<&[u8]>, stand_ins: &[Location]) -> Receipt {
-        if !self.clearance.state().is_covered {
+        if !self.is_covered() {
             return Receipt::default();
         }
         let fleet = &self.host.fleet;
@@ -236,7 +241,7 @@ impl Health {
     pub(super) fn share_doubt<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Option<Doubt> {
         let mut segments = Vec::new();
         keys.for_each(|key| last_with_room(&mut segments).add_write(key));
-        (!segments.is_empty() && self.clearance.state().is_covered).then(|| {
+        (!segments.is_empty() && self.is_covered()).then(|| {
             let (doubt, ended) = oneshot::channel();
             self.host.fleet.inbox.lock().doubts.push((self.id, segments, ended));
             self.host.fleet.to_read.notify_one();

@@ -88,14 +88,21 @@ impl Link {
     }
 
     /// If the queue is full, returns true and wakes the mailbox when there is room.
-    #[inline]
+    #[inline(always)]
     pub fn pauses(&self, mailbox: &Rc<Mailbox>) -> bool {
-        let mut queue = self.0.queue.borrow_mut();
-        let full = self.0.is_over(&queue, 1);
-        if full && !queue.paused.last().is_some_and(|last| Rc::ptr_eq(last, mailbox)) {
-            queue.paused.push(mailbox.clone());
+        let is_full = self.0.is_over(&self.0.queue.borrow(), 1);
+        if is_full {
+            self.pause(mailbox);
         }
-        full
+        is_full
+    }
+
+    #[cold]
+    fn pause(&self, mailbox: &Rc<Mailbox>) {
+        let paused = &mut self.0.queue.borrow_mut().paused;
+        if !paused.last().is_some_and(|last| Rc::ptr_eq(last, mailbox)) {
+            paused.push(mailbox.clone());
+        }
     }
 
     #[inline(always)]
