@@ -129,10 +129,11 @@ def prepared(args: argparse.Namespace) -> Iterator[Harness]:
         yield Harness(scratch, args.rounds, args.seconds, args.threads)
 
 
-def options(description: str | None, seconds: float) -> argparse.ArgumentParser:
+def options(description: str | None, seconds: float, proxies: bool = True) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--proxy", action="append", default=[], metavar="NAME=COMMAND",
-                        help="measure this instead of target/release/shuntly; repeatable")
+    if proxies:
+        parser.add_argument("--proxy", action="append", default=[], metavar="NAME=COMMAND",
+                            help="measure this instead of target/release/shuntly; repeatable")
     parser.add_argument("--threads", type=int, choices=(1, 2), default=1, help="workers of each program that has them")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=seconds)

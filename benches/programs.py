@@ -98,7 +98,7 @@ def shuntly_config(setup: Setup, routes: str) -> Path:
     return setup.write("shuntly.toml", config)
 
 
-def shuntly(name: str, template: str, routes: str = "") -> Program:
+def shuntly(name: str, template: str, routes: str = "", admin: int = 0) -> Program:
     """Only {flags} can carry a config, so a template without it has no TLS."""
     def command(setup: Setup) -> str:
         servers = " ".join(f"--server {server}" for server in setup.servers())
@@ -106,7 +106,7 @@ def shuntly(name: str, template: str, routes: str = "") -> Program:
             serving = f"-c {shuntly_config(setup, routes)}"
         else:
             serving = f"-l 127.0.0.1:{setup.port} {servers or '-m 1024'}"
-        return template.format(flags=f"-t {setup.threads} --admin 127.0.0.1:0 {serving}", port=setup.port,
+        return template.format(flags=f"-t {setup.threads} --admin 127.0.0.1:{admin} {serving}", port=setup.port,
                                threads=setup.threads, servers=servers, ports=" ".join(map(str, setup.backends)))
 
     if routes and "{flags}" not in template:

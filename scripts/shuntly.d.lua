@@ -221,6 +221,8 @@ function route.first(targets, req) end
 ---@field set fun(self: Case, key: string, value: string, pool: string?): boolean
 ---@field delete fun(self: Case, key: string, pool: string?): boolean
 ---@field send fun(self: Case, request: CaseRequest): ReplyFields
+---@field ttl fun(self: Case, key: string, pool: string?): number?
+---@field advance fun(self: Case, by: Duration)
 ---@field down fun(self: Case, name: string)
 ---@field up fun(self: Case, name: string)
 ---@field expect fun(self: Case, actual: any, expected: any)

@@ -10,6 +10,8 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 const LINES_PER_SECOND: u32 = 5;
+/// The module that a route script's own lines come from.
+const SCRIPT: &str = concat!(env!("CARGO_CRATE_NAME"), "::lua::globals");
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -31,6 +33,15 @@ pub enum Level {
 
 /// Starts logging to standard error. Lines are flushed when the guard is dropped.
 pub fn start(format: Format, level: Level) -> WorkerGuard {
+    start_with(format, level, Targets::new())
+}
+
+/// Logs only errors, and what the route script prints.
+pub fn start_for_cases() -> WorkerGuard {
+    start_with(Format::Text, Level::Error, Targets::new().with_target(SCRIPT, LevelFilter::INFO))
+}
+
+fn start_with(format: Format, level: Level, targets: Targets) -> WorkerGuard {
     // A thread of its own writes, and drops lines when behind, so a full pipe stalls no worker.
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(1024).finish(std::io::stderr());
@@ -45,7 +56,7 @@ pub fn start(format: Format, level: Level) -> WorkerGuard {
         Level::Info => LevelFilter::INFO,
         Level::Debug => LevelFilter::DEBUG,
     };
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    let ours = targets.with_target(env!("CARGO_CRATE_NAME"), level);
     tracing_subscriber::registry().with(lines).with(ours).init();
     guard
 }

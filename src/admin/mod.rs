@@ -6,8 +6,10 @@ mod explain;
 mod history;
 mod metrics;
 mod page;
+mod query;
 mod sightings;
 mod status;
+pub mod tools;
 
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -16,17 +18,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::Full;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::header::{self, HeaderValue};
+use hyper::http::request::Parts;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, StatusCode, Uri};
+use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
 use self::history::History;
+use self::query::Query;
+use self::tools::Ends;
 use crate::generation::Proxy;
 use crate::logging::limited;
 
@@ -42,7 +48,8 @@ const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
-type Response = hyper::Response<Full<Bytes>>;
+type Body = UnsyncBoxBody<Bytes, Infallible>;
+type Response = hyper::Response<Body>;
 
 struct Admin {
     proxy: Arc<Proxy>,
@@ -51,12 +58,15 @@ struct Admin {
     reporting: Arc<Semaphore>,
     /// Apart from reports, so that a slow script delays no scrape.
     explaining: Arc<Semaphore>,
+    /// Apart from both, since it waits for servers.
+    inspecting: Arc<Semaphore>,
 }
 
 /// Serves until it is dropped. It must run in a `LocalSet`.
 pub async fn serve(listener: TcpListener, proxy: Arc<Proxy>) {
-    let [reporting, explaining] = [(); 2].map(|()| Arc::new(Semaphore::new(1)));
-    let admin = Rc::new(Admin { proxy, history: History::default(), reporting, explaining });
+    let [reporting, explaining, inspecting] = [(); 3].map(|()| Arc::new(Semaphore::new(1)));
+    let admin =
+        Rc::new(Admin { proxy, history: History::default(), reporting, explaining, inspecting });
     tokio::join!(admin.history.keep(&admin.proxy), accept(listener, admin.clone()));
 }
 
@@ -89,9 +99,11 @@ async fn accept(listener: TcpListener, admin: Rc<Admin>) {
 }
 
 async fn converse(stream: TcpStream, admin: Rc<Admin>) {
+    let (Ok(peer), Ok(own)) = (stream.peer_addr(), stream.local_addr()) else { return };
+    let ends = Ends { peer: peer.ip(), own: own.ip() };
     let service = service_fn(|request: hyper::Request<hyper::body::Incoming>| {
         let (admin, (head, _)) = (admin.clone(), request.into_parts());
-        async move { Ok::<_, Infallible>(admin.answer(&head.method, &head.uri).await) }
+        async move { Ok::<_, Infallible>(admin.answer(&head, ends).await) }
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
@@ -101,12 +113,13 @@ async fn converse(stream: TcpStream, admin: Rc<Admin>) {
 }
 
 impl Admin {
-    async fn answer(&self, method: &Method, uri: &Uri) -> Response {
+    async fn answer(&self, Parts { method, uri, headers, .. }: &Parts, ends: Ends) -> Response {
         if method != Method::GET && method != Method::HEAD {
             let mut refusal = plain(StatusCode::METHOD_NOT_ALLOWED, "the admin port is read-only");
             refusal.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
             return refusal;
         }
+        let query = Query(uri.query().unwrap_or_default().into());
         match uri.path() {
             "/healthz" => plain(StatusCode::OK, "ok"),
             "/readyz" if self.proxy.ready.load(Relaxed) => plain(StatusCode::OK, "ready"),
@@ -120,8 +133,13 @@ impl Admin {
                 self.make(&self.reporting, JSON, status).await
             }
             "/explain" => {
-                let query = uri.query().unwrap_or_default().to_owned();
                 self.make(&self.explaining, JSON, move |proxy| explain::answer(proxy, &query)).await
+            }
+            tool @ ("/top" | "/watch" | "/inspect") => {
+                match tools::refusal(&self.proxy, ends, headers) {
+                    Some(refusal) => refusal,
+                    None => self.serve_tool(tool, query).await,
+                }
             }
             path => match page::FILES.iter().find(|file| file.0 == path) {
                 Some(&(_, kind, text)) => respond(StatusCode::OK, kind, text),
@@ -131,6 +149,18 @@ impl Admin {
                 ),
             },
         }
+    }
+
+    async fn serve_tool(&self, path: &str, query: Query) -> Response {
+        let stream = match path {
+            "/top" => tools::top::answer(&self.proxy, &query),
+            "/watch" => tools::watch::answer(&self.proxy, &query),
+            _ => {
+                let (walk, looking) = tools::inspect::begin(query);
+                return tokio::join!(self.make(&self.inspecting, JSON, walk), looking).0;
+            }
+        };
+        stream.unwrap_or_else(|mistake| plain(StatusCode::BAD_REQUEST, &mistake))
     }
 
     /// Makes a body on another thread, once it is its turn. An error is the client's mistake.
@@ -159,7 +189,11 @@ fn plain(status: StatusCode, line: &str) -> Response {
 }
 
 fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
+    respond_with(status, kind, Full::new(body.into()).boxed_unsync())
+}
+
+fn respond_with(status: StatusCode, kind: &'static str, body: Body) -> Response {
+    let mut response = Response::new(body);
     *response.status_mut() = status;
     for (name, value) in [
         (header::CONTENT_TYPE, kind),

@@ -10,7 +10,6 @@ use super::sightings::Sightings;
 use crate::buffer;
 use crate::clock::Time;
 use crate::generation::Proxy;
-use crate::logging::printable;
 use crate::meter::{Counter, Meter, Outcome, Reading, Traffic};
 use crate::pool::fleet::Phase;
 use crate::pool::{Host, Member, Pool};
@@ -50,6 +49,7 @@ pub fn of(proxy: &Proxy, past: &Past) -> Value {
         "pools": Vec::from_iter(pools),
         "fleet": fleet(&proxy.host),
         "hot_keys": generation.config.hot_keys.then(|| hot_keys(&proxy.host)),
+        "keys_masked": meters.mask.is_on(),
         "history": past.points,
     })
 }
@@ -164,6 +164,13 @@ fn fleet(host: &Host) -> Value {
 fn hot_keys(host: &Host) -> Vec<Value> {
     let hottest = host.meters.hot_keys.hottest(MOST_HOT_KEYS, host.clock.now()).into_iter();
     hottest
-        .map(|(key, rate)| json!({ "key": printable(&key), "requests_per_second": rate }))
+        .map(|hot| {
+            json!({
+                "key": host.meters.mask.show(&hot.key),
+                "masked": host.meters.mask.hides(&hot.key),
+                "listener": hot.listener.as_deref(),
+                "requests_per_second": hot.requests_per_second,
+            })
+        })
         .collect()
 }

@@ -1,13 +1,12 @@
 //! `shuntly explain`: the path and servers of each key.
 
 use std::ffi::OsString;
-use std::io::BufRead;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use clap::builder::PossibleValuesParser;
 
-use super::{load, print};
+use super::{keys_in, load, print};
 use crate::generation::Tree;
 use crate::protocol::{Command, Key, Request};
 
@@ -44,13 +43,5 @@ pub fn run(arguments: Arguments) -> Result<(), String> {
     if !arguments.keys.is_empty() {
         return arguments.keys.iter().try_for_each(|key| explain(key.as_bytes()));
     }
-    for line in std::io::stdin().lock().split(b'\n') {
-        let line = line.map_err(|error| format!("cannot read the keys: {error}"))?;
-        let key = line.strip_suffix(b"\r").unwrap_or(&line);
-        let key = key.strip_prefix("\u{feff}".as_bytes()).unwrap_or(key);
-        if !key.is_empty() {
-            explain(key)?;
-        }
-    }
-    Ok(())
+    keys_in(std::io::stdin().lock()).try_for_each(|key| explain(&key?))
 }

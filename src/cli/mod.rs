@@ -4,8 +4,9 @@ mod diff;
 mod explain;
 mod import;
 mod test;
+mod tools;
 
-use std::io::{ErrorKind, Write};
+use std::io::{BufRead, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::{Config, Flags, Sources};
-use crate::generation::{Backing, Discovered, Generation};
+use crate::generation::Generation;
 use crate::supervisor;
 
 /// A memcached proxy with sharding, failover, replication and an embedded store.
@@ -35,12 +36,18 @@ enum Action {
     /// Show where keys go, contacting no server
     Explain(explain::Arguments),
     /// List what changes between two configs, and the share of keys that would move
-    Diff { old: PathBuf, new: PathBuf },
+    Diff(diff::Arguments),
     /// Run route tests against in-memory pools
     Test { file: PathBuf, cases: PathBuf },
     /// Convert another proxy's config
     #[command(subcommand)]
     Import(import::Peer),
+    /// Show a running proxy's busiest keys, clients and servers, and its largest values
+    Top(tools::top::Arguments),
+    /// Print a running proxy's requests as they end, without their values
+    Watch(tools::watch::Arguments),
+    /// Show a key's route and each of its copies, using none of them
+    Inspect(tools::inspect::Arguments),
 }
 
 pub fn main() -> ExitCode {
@@ -73,19 +80,12 @@ fn act(action: Action) -> Result<(), String> {
             print(&format!("{}: ok\n", file.display()))
         }
         Action::Explain(arguments) => explain::run(arguments),
-        Action::Diff { old, new } => {
-            let old = load(&old)?;
-            let new = Generation::build(
-                old.state.clone(),
-                read(&new)?,
-                Some(&old),
-                &Discovered::new(),
-                Backing::Real,
-            )?;
-            print(&diff::describe(&old, &new))
-        }
+        Action::Diff(arguments) => diff::run(arguments),
         Action::Test { file, cases } => test::run(read(&file)?, cases),
         Action::Import(peer) => print(&import::run(peer)?),
+        Action::Top(arguments) => tools::top::run(arguments),
+        Action::Watch(arguments) => tools::watch::run(arguments),
+        Action::Inspect(arguments) => tools::inspect::run(arguments),
     }
 }
 
@@ -96,6 +96,16 @@ fn read(file: &Path) -> Result<Arc<Config>, String> {
 
 fn load(file: &Path) -> Result<Arc<Generation>, String> {
     Generation::offline(read(file)?)
+}
+
+/// The keys of a list that has one on each line.
+fn keys_in(list: impl BufRead) -> impl Iterator<Item = Result<Vec<u8>, String>> {
+    let keys = list.split(b'\n').map(|line| {
+        let line = line.map_err(|error| format!("cannot read the keys: {error}"))?;
+        let key = line.strip_suffix(b"\r").unwrap_or(&line);
+        Ok(key.strip_prefix("\u{feff}".as_bytes()).unwrap_or(key).to_vec())
+    });
+    keys.filter(|key| !key.as_ref().is_ok_and(Vec::is_empty))
 }
 
 /// Unlike `print!`, ends quietly when the reader has gone, as `head` does early.

@@ -4,13 +4,16 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::print;
+use crate::clock::Clock;
 use crate::config::{Config, Sources};
 use crate::generation::{Backing, Generation, Tree};
 use crate::lua::cases::{Cases, Step, Subject};
 use crate::lua::{Limits, Script};
 use crate::net::Address;
+use crate::pool::dial::Sockets;
 use crate::pool::discovery::Found;
 use crate::pool::{Endpoint, Host, keep, tend};
 use crate::protocol::{Reply, Request};
@@ -20,14 +23,15 @@ use crate::{logging, supervisor};
 
 /// How many servers stand for the members of a discovered pool.
 const DISCOVERED: u16 = 3;
+const LONGEST_CASE: Duration = Duration::from_secs(365 * 24 * 3600);
 
 struct Simulation(Rc<Tree>);
 
 pub fn run(config: Arc<Config>, path: PathBuf) -> Result<(), String> {
-    let _flush_logs = logging::start(logging::Format::Text, logging::Level::Error);
-    let limits = Limits { memory: 256 * MIB, time: std::time::Duration::from_secs(10) };
+    let _flush_logs = logging::start_for_cases();
+    let limits = Limits { memory: 256 * MIB, time: Duration::from_secs(10) };
     let script = Script { path, read: Rc::new(|path| Sources::default().read(path)), limits };
-    let cases = Cases::load(&script)?;
+    let cases = Cases::load(&script, print)?;
     if cases.cases.is_empty() {
         return Err(format!(
             "{} has no case; add `test(\"name\", function(t) ... end)`",
@@ -60,10 +64,15 @@ impl Simulation {
         };
         let discovered = config.pools.iter().filter(|pool| pool.settings.discover.is_some());
         let discovered = discovered.map(|pool| (pool.name.clone(), members(&pool.name))).collect();
-        let state = ProxyState::new(Host::real());
+        // Time now passes only when the case moves it, or when all that is left to do is to wait.
+        tokio::time::pause();
+        let clock = Clock::starting_at(Clock::real().started());
+        let state = ProxyState::new(Host::new(clock, 0, Box::new(Sockets)));
         let generation =
             Generation::build(state, config.clone(), None, &discovered, Backing::Simulated)?;
         generation.commit(None);
+        // A case's keys are no secret, and its errors must be told in full.
+        generation.state.host.mask_keys(&[]);
         for (health, _) in &generation.servers {
             tokio::task::spawn_local(keep(Arc::downgrade(health)));
         }
@@ -106,6 +115,17 @@ impl Subject for Simulation {
             let reply = route.call(&request, &context).await;
             self.settle().await;
             Ok(reply)
+        })
+    }
+
+    fn advance(&self, by: Duration) -> Step<'_, ()> {
+        Box::pin(async move {
+            if self.0.worker.host().clock.uptime() + by > LONGEST_CASE {
+                return Err("a case may move the clock by 365 days in all".into());
+            }
+            tokio::time::advance(by).await;
+            self.settle().await;
+            Ok(())
         })
     }
 

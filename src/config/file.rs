@@ -9,7 +9,7 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::values::{Admin, Network, Size, Span, Text, millis};
+use super::values::{Admin, Network, Prefixes, Size, Span, Text, millis};
 use crate::logging::{Format, Level};
 use crate::net::Address;
 use crate::pool::Rejoin;
@@ -27,6 +27,8 @@ pub struct File {
     pub read_errors: ReadErrors,
     pub buffer_memory: Option<Text<Size<MIB>>>,
     pub hot_keys: Option<bool>,
+    pub mask_keys: Prefixes,
+    pub tools_allow: Option<Vec<Text<Network>>>,
     pub nameservers: Vec<Text<SocketAddr>>,
     pub limits: Limits,
     pub log: Log,

@@ -36,6 +36,9 @@ pub struct Config {
     pub buffer_memory: Option<usize>,
     pub max_value: usize,
     pub hot_keys: bool,
+    pub mask_keys: Vec<String>,
+    /// `None` is loopback.
+    pub tools_allow: Option<Vec<ipnet::IpNet>>,
     pub resolver: Arc<Resolver>,
     pub limits: file::Limits,
     pub log: file::Log,
@@ -88,6 +91,8 @@ impl Config {
             buffer_memory: file.buffer_memory.map(Text::bytes),
             max_value: file.limits.max_value.map_or(max_value, Text::bytes),
             hot_keys: file.hot_keys.unwrap_or(true),
+            mask_keys: file.mask_keys.0,
+            tools_allow: file.tools_allow.map(|all| all.into_iter().map(|it| it.0.0).collect()),
             resolver: Resolver::new(file.nameservers.into_iter().map(|it| it.0).collect()),
             limits: file.limits,
             log: file.log,

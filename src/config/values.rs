@@ -92,3 +92,17 @@ impl FromStr for Network {
             .map_err(|_| format!("{text:?} is not a network; write it like \"10.0.0.0/8\""))
     }
 }
+
+/// The keys that start with one of these. `true` is every key, and `false` none.
+#[derive(Default)]
+pub struct Prefixes(pub Vec<String>);
+
+impl<'de> Deserialize<'de> for Prefixes {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let hint = r#"write `true`, `false` or a list of prefixes, like ["session:"]"#;
+        match toml::Value::deserialize(deserializer)? {
+            toml::Value::Boolean(all) => Ok(Self(Vec::from_iter(all.then(String::new)))),
+            list => list.try_into().map(Self).map_err(|_| de::Error::custom(hint)),
+        }
+    }
+}

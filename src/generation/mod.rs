@@ -104,6 +104,7 @@ impl Generation {
     /// Applies what is shared with the generation before it.
     pub fn commit(&self, previous: Option<&Self>) {
         buffer::set_limit(self.buffer_memory);
+        self.state.host.mask_keys(&self.config.mask_keys);
         self.servers.iter().for_each(|(health, policy)| health.set_policy(policy.clone()));
         for old in previous.iter().flat_map(|previous| &previous.pools) {
             if self

@@ -1,6 +1,7 @@
 //! One thread's route tree for a generation.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use crate::config::Listener;
 use crate::lua::{self, Routes, Script};
 use crate::meter::{Event, Meter};
 use crate::pool::Server;
-use crate::protocol::{Reply, Request};
+use crate::protocol::{Key, Reply, Request};
 use crate::route::pool::Site;
 use crate::route::{Explanation, Origin, WorkerState};
 use crate::units::no_such;
@@ -58,14 +59,14 @@ impl Generation {
         let known = listeners.iter().map(|it| &*it.name);
         let found =
             found.ok_or_else(|| no_such("listener", listener.unwrap_or_default(), known))?;
-        Ok(Tree::origin(0, found))
+        Ok(Tree::origin(0, None, found))
     }
 }
 
 impl Tree {
     pub fn new(generation: Arc<Generation>, worker: Rc<WorkerState>) -> Result<Rc<Self>, String> {
         let (routes, servers) = generation.compile(&worker)?;
-        let meter = worker.host().meters.routes.get("default");
+        let meter = worker.host().meters.route("default");
         Ok(Rc::new(Self { generation, worker, routes, meter, servers }))
     }
 
@@ -75,12 +76,24 @@ impl Tree {
         Self::new(generation, worker)
     }
 
-    pub fn origin(client: u64, listener: &Listener) -> Rc<Origin> {
-        Rc::new(Origin { client, listener: listener.name.clone(), pool: listener.pool.clone() })
+    pub fn origin(client: u64, peer: Option<SocketAddr>, listener: &Listener) -> Rc<Origin> {
+        Rc::new(Origin {
+            client,
+            peer,
+            listener: listener.name.clone(),
+            pool: listener.pool.clone(),
+        })
     }
 
     pub fn explain(&self, request: &Request, origin: Rc<Origin>) -> Explanation {
-        Explanation::of(&self.routes.root, request, origin)
+        let mut explanation = self.explanation(&request.key, origin);
+        self.routes.root.explain(request, &mut explanation);
+        explanation
+    }
+
+    /// One that has yet to walk.
+    pub fn explanation(&self, key: &Key, origin: Rc<Origin>) -> Explanation {
+        Explanation::new(key, origin, &self.worker.host().meters.mask)
     }
 
     /// `flush_all` on every server of every pool, or of the one pool that the listener is tied to.

@@ -28,6 +28,14 @@ return function(case, subject)
     return self:send { command = "delete", key = key, pool = pool }.ok
   end
 
+  function t.ttl(_, key, pool)
+    return subject:ttl({ key = key }, pool)
+  end
+
+  function t.advance(_, duration)
+    subject:advance(duration)
+  end
+
   function t.down(_, target)
     subject:set_up(target, false)
   end

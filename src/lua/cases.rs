@@ -2,14 +2,17 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
-use mlua::{Error, Function, Lua, Table, UserData, UserDataMethods, UserDataRef};
+use mlua::{Error, Function, Lua, Table, UserData, UserDataMethods, UserDataRef, Value, Variadic};
 
 use super::sandbox::{Sandbox, describe};
-use super::{Script, message};
+use super::{Script, arguments, message};
+use crate::logging::printable;
 use crate::meter::Outcome;
 use crate::protocol::{Reply, Request};
+use crate::units;
 
 pub type Step<'a, T> = LocalBoxFuture<'a, Result<T, String>>;
 
@@ -24,6 +27,7 @@ pub trait Subject {
     ) -> Step<'_, Reply>;
     /// Takes a pool, or one server by its address or name, down or brings it back.
     fn set_up(&self, target: String, up: bool) -> Step<'_, ()>;
+    fn advance(&self, by: Duration) -> Step<'_, ()>;
 }
 
 struct LuaSubject(Rc<dyn Subject>);
@@ -31,6 +35,16 @@ struct LuaSubject(Rc<dyn Subject>);
 impl UserData for LuaSubject {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
         methods.add_async_function("send", send);
+        methods.add_async_function("ttl", ttl);
+        methods.add_async_function(
+            "advance",
+            |_, (this, by): (UserDataRef<Self>, Value)| async move {
+                let text = arguments::number(&by)
+                    .map_or_else(|| by.to_string(), |it| Ok(format!("{it}s")))?;
+                let by = units::duration(&text).map_err(Error::runtime)?;
+                this.0.advance(by).await.map_err(Error::runtime)
+            },
+        );
         methods.add_async_function(
             "set_up",
             |_, (this, target, up): (UserDataRef<Self>, String, bool)| async move {
@@ -59,6 +73,30 @@ async fn send(
     Ok(table)
 }
 
+/// The seconds that an item has left, which are infinite if it never expires.
+async fn ttl(
+    _: Lua,
+    (this, fields, pool): (UserDataRef<LuaSubject>, Table, Option<String>),
+) -> mlua::Result<Value> {
+    let key = message::derive(&Request::default(), &fields)?.key;
+    let sending = this.0.send(Request::meta_get(key, b"tu"), None, pool);
+    let reply = sending.await.map_err(Error::runtime)?;
+    Ok(match reply.ttl {
+        _ if !reply.is_ok() => Value::Nil,
+        Some(seconds) => Value::Integer(seconds.into()),
+        None => Value::Number(f64::INFINITY),
+    })
+}
+
+/// The line that `print` writes, in which a key or value cannot pass for anything else.
+fn line(parts: &[Value]) -> mlua::Result<String> {
+    let text = |part: &Value| match part.as_string() {
+        Some(text) => Ok(printable(&text.as_bytes())),
+        None => part.to_string().map(|text| printable(text.as_bytes())),
+    };
+    Ok(parts.iter().map(text).collect::<mlua::Result<Vec<_>>>()?.join("\t") + "\n")
+}
+
 pub struct Cases {
     sandbox: Sandbox,
     harness: Function,
@@ -66,7 +104,7 @@ pub struct Cases {
 }
 
 impl Cases {
-    pub fn load(script: &Script) -> Result<Self, String> {
+    pub fn load(script: &Script, print: fn(&str) -> Result<(), String>) -> Result<Self, String> {
         let cases = Rc::new(RefCell::new(Vec::new()));
         let prepare = || {
             let (sandbox, cases) = (script.sandbox()?, cases.clone());
@@ -75,6 +113,10 @@ impl Cases {
                 Ok(())
             })?;
             sandbox.lua.globals().set("test", test)?;
+            let print = sandbox.lua.create_function(move |_, parts: Variadic<Value>| {
+                print(&line(&parts)?).map_err(Error::runtime)
+            })?;
+            sandbox.lua.globals().set("print", print)?;
             let harness =
                 sandbox.lua.load(include_str!("cases.lua")).set_name("=shuntly test").eval()?;
             Ok((sandbox, harness))

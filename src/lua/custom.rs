@@ -78,7 +78,9 @@ impl Custom {
         how: Option<&Invalidation>,
         context: &Context,
     ) -> Reply {
-        self.run(request, how, context).await.unwrap_or_else(|cause| failed(&cause, context.host()))
+        self.run(request, how, context)
+            .await
+            .unwrap_or_else(|cause| failed(&cause, &self.place, context.host()))
     }
 
     async fn run(
@@ -135,6 +137,7 @@ impl Route for Custom {
 
     fn explain(&self, _: &Request, explanation: &mut Explanation) {
         explanation.remark("(the function decides as it runs)");
+        explanation.is_open = true;
     }
 
     fn traits(&self, traits: &mut Traits) {

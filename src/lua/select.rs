@@ -9,7 +9,7 @@ use std::rc::{Rc, Weak};
 use mlua::{BorrowedBytes, Function, IntoLua, Lua, Table, Value};
 
 use super::builder::Builder;
-use super::function::{failed, place};
+use super::function::{failed, masked, place};
 use super::message;
 use super::sandbox::{Budget, describe};
 use super::value::{LuaRoute, NUMBERS};
@@ -110,7 +110,7 @@ impl Route for Select {
         match self.pick(request, walk.origin) {
             Ok(route) => route.plan(request, walk),
             Err(cause) => {
-                walk.reply = Some(failed(&cause, walk.worker.host()));
+                walk.reply = Some(failed(&cause, &self.place, walk.worker.host()));
                 Plan::Answered
             }
         }
@@ -120,7 +120,7 @@ impl Route for Select {
         Box::pin(async {
             match self.pick(request, &context.journey.origin) {
                 Ok(route) => route.call(request, context).await,
-                Err(cause) => failed(&cause, context.host()),
+                Err(cause) => failed(&cause, &self.place, context.host()),
             }
         })
     }
@@ -137,14 +137,17 @@ impl Route for Select {
                 .map(|it| self.pick(&Request::new(it, key.clone()), &context.journey.origin));
             let routes = for_reads.iter().chain(&for_deletes);
             let reply = fan_out(routes, |route| route.invalidate(key, how, context)).await;
-            for_deletes.map_or_else(|cause| failed(&cause, context.host()), |_| reply)
+            for_deletes.map_or_else(|cause| failed(&cause, &self.place, context.host()), |_| reply)
         })
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         match self.pick(request, &explanation.origin) {
             Ok(route) => route.explain(request, explanation),
-            Err(cause) => explanation.remark(&format!("fails: {cause}")),
+            Err(cause) => {
+                let cause = if explanation.is_masked { masked(&cause, &self.place) } else { cause };
+                explanation.remark(&format!("fails: {cause}"));
+            }
         }
     }
 

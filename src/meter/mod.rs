@@ -3,13 +3,17 @@
 mod events;
 mod family;
 mod hot;
+mod mask;
 mod reading;
+pub mod tap;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 pub use events::Event;
 pub use family::Family;
 pub use hot::{Sampler, Stride};
+pub use mask::Mask;
 pub use reading::Reading;
 
 use crate::protocol::{Command, Reply, Request, Status};
@@ -53,6 +57,8 @@ pub struct Meters {
     pub scripted: Family<Counter>,
     pub workers: Family<Totals>,
     pub hot_keys: Sampler,
+    pub watchers: Arc<tap::Watchers>,
+    pub mask: Arc<Mask>,
     events: [AtomicU64; Event::ALL.len()],
 }
 
@@ -63,6 +69,13 @@ impl Meters {
 
     pub fn total(&self, event: Event) -> u64 {
         self.events[event as usize].load(Relaxed)
+    }
+
+    /// This thread's meter of the route with this label.
+    pub fn route(&self, label: &str) -> Arc<Meter> {
+        let meter = self.routes.get(label);
+        meter.route.get_or_init(|| label.into());
+        meter
     }
 
     /// Forgets the series that no route tree holds any more.
@@ -114,6 +127,10 @@ impl Outcome {
         (Self::Error, "error"),
     ];
 
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+
     #[inline]
     pub fn of(request: &Request, reply: &Reply) -> Self {
         match (reply.status, request.command.retrieves()) {
@@ -134,9 +151,15 @@ pub struct Meter {
     outcomes: [Counter; Outcome::ALL.len()],
     buckets: [Counter; BUCKET_MICROS.len() + 1],
     micros: Counter,
+    route: OnceLock<Box<str>>,
 }
 
 impl Meter {
+    /// Its label, if it is a route's.
+    pub fn route(&self) -> Option<&str> {
+        self.route.get().map(|label| &**label)
+    }
+
     #[inline]
     pub fn record(&self, outcome: Outcome, micros: u64) {
         self.time(1, micros);

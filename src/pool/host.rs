@@ -21,7 +21,7 @@ pub struct Host {
     pub fleet: Fleet,
     pub(super) network: Box<dyn Network>,
     random: Mutex<Rng>,
-    /// Seeds the stores' hash. It is kept apart from the random numbers, which servers get to see.
+    /// Seeds the stores' hash and the mask. It is apart from the random numbers, which servers see.
     secret: u64,
 }
 
@@ -41,6 +41,10 @@ impl Host {
 
     pub fn random(&self) -> MutexGuard<'_, Rng> {
         self.random.lock()
+    }
+
+    pub fn mask_keys(&self, prefixes: &[String]) {
+        self.meters.mask.set(prefixes, self.secret);
     }
 
     pub fn store(&self, settings: Settings) -> Result<Arc<Store>, String> {

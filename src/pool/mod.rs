@@ -20,6 +20,7 @@ mod linger;
 mod link;
 mod mailbox;
 mod patience;
+pub mod peek;
 pub mod placement;
 mod resolver;
 mod server;

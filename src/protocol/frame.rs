@@ -71,6 +71,11 @@ impl Form {
     pub fn refused(self) -> Option<Command> {
         self.refusal.map(|(command, _)| command)
     }
+
+    #[inline]
+    pub fn is_too_large(self) -> bool {
+        matches!(self.refusal, Some((_, Refusal::TooLarge)))
+    }
 }
 
 /// A command without a key that the parser cannot answer by itself.

@@ -239,7 +239,8 @@ impl Node {
         let earlier = worker.proxy.errands.enter(stem, &errand);
         worker.errands.set((count + 1, bytes + len));
         let Origin { listener, pool, .. } = &*context.journey.origin;
-        let origin = Origin { client: NOBODY, listener: listener.clone(), pool: pool.clone() };
+        let origin =
+            Origin { client: NOBODY, peer: None, listener: listener.clone(), pool: pool.clone() };
         let context = context.afresh(Rc::new(origin));
         let (target, key) = (self.clone(), key.clone());
         tokio::task::spawn_local(async move {

@@ -11,9 +11,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Answer, Context, Node, Plan, Route, Traits, Walk, unlabelled};
+use super::inspection::{Holds, Pieces};
+use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk, unlabelled};
 use crate::buffer::{self, Buf, Bytes};
 use crate::clock::Time;
+use crate::pool::peek::Sight;
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Verb};
 
 /// A stored format, with the layout in [`Manifest::encode`] and the names of the pieces.
@@ -27,6 +29,8 @@ pub const MIN_SIZE: usize = 1024;
 pub const MAX_MAX: usize = 512 << 20;
 /// How many versions a read tries before it gives up on a key that keeps being replaced.
 const ATTEMPTS: usize = 4;
+/// `shuntly inspect` looks for the first so many pieces.
+const MOST_INSPECTED: usize = 256;
 const CANNOT_JOIN: &str = "CLIENT_ERROR cannot append or prepend to a chunked value";
 
 pub struct Chunk {
@@ -68,8 +72,11 @@ impl Manifest {
     }
 
     fn of(reply: &Reply) -> Option<Self> {
-        let (id, rest) =
-            reply.data().strip_prefix(MAGIC).filter(|_| reply.is_ok())?.split_first_chunk()?;
+        Self::decode(reply.data()).filter(|_| reply.is_ok())
+    }
+
+    fn decode(value: &[u8]) -> Option<Self> {
+        let (id, rest) = value.strip_prefix(MAGIC)?.split_first_chunk()?;
         let (len, rest) = rest.split_first_chunk()?;
         let (size, checksum) = rest.split_first_chunk()?;
         let (len, size) = (u32::from_be_bytes(*len), u32::from_be_bytes(*size));
@@ -277,6 +284,23 @@ impl Chunk {
         reply
     }
 
+    fn inspect_pieces(&self, manifest: Manifest, explanation: &mut Explanation) -> Pieces {
+        let sites = manifest.windows().flatten().take(MOST_INSPECTED).map(|(key, _)| {
+            let get = Request::new(Command::Get, key);
+            explanation.aside(Holds::Piece, |it| self.child.explain(&get, it))
+        });
+        let count = manifest.len.div_ceil(manifest.size) as usize;
+        let mut pieces = Pieces { count, ..Pieces::default() };
+        for sites in Vec::from_iter(sites) {
+            match explanation.read(sites) {
+                Some(Sight::Found(_)) => pieces.found += 1,
+                Some(_) => pieces.missing += 1,
+                None => {}
+            }
+        }
+        pieces
+    }
+
     /// A small value that looks like a manifest is chunked too, so that none is ever mistaken.
     fn must_chunk(&self, value: &[u8]) -> bool {
         value.len() > self.size || value.starts_with(MAGIC)
@@ -319,6 +343,19 @@ impl Route for Chunk {
             it if it.retrieves() || it.touches() => Box::pin(self.read(request, context)),
             _ if self.must_chunk(&request.value) => Box::pin(self.store(request, context)),
             _ => Box::pin(self.child.call(request, context)),
+        }
+    }
+
+    /// An inspection shows the value that a manifest stands for.
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        for site in explanation.sites_of(|it| self.child.explain(request, it)) {
+            let record = explanation.inspection.as_mut().and_then(|it| it.record(site));
+            if let Some(manifest) = record.and_then(Manifest::decode) {
+                let pieces = self.inspect_pieces(manifest, explanation);
+                if let Some(inspection) = &mut explanation.inspection {
+                    inspection.join(site, manifest.len as usize, manifest.checksum, pieces);
+                }
+            }
         }
     }
 

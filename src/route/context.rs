@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use super::{Leaf, MAX_DEPTH, ProxyState, WorkerState};
 use crate::clock::Time;
 use crate::meter::{Event, Meter};
 use crate::pool::fleet::Receipt;
-use crate::pool::{Host, Location, ServerId};
+use crate::pool::{Host, Location, Server, ServerId};
 use crate::protocol::{Key, Reply, Request};
 
 /// Stops a script that sends without end, or a tree that fans out at every level.
@@ -22,6 +23,8 @@ const MOST_CALLS: u32 = 100_000;
 pub struct Origin {
     /// Unique in the proxy.
     pub client: u64,
+    /// `None` on a Unix socket.
+    pub peer: Option<SocketAddr>,
     pub listener: Arc<str>,
     /// The pool that the listener is tied to, if any.
     pub pool: Option<Arc<str>>,
@@ -55,7 +58,24 @@ pub struct Journey {
     pub replay: RefCell<Option<Box<Replay>>>,
     /// Keeps the routes' functions alive for work that outlasts both its request and a reload.
     pub script: RefCell<Option<Rc<dyn Any>>>,
+    /// The server that it has waited for longest, with its rank as such.
+    slowest: RefCell<Option<(u64, Rc<Server>)>>,
     calls: Cell<u32>,
+}
+
+impl Journey {
+    /// A server that was passed over at once counts only until another is asked.
+    pub fn note_wait(&self, server: &Rc<Server>, reply: &Reply, micros: u64) {
+        let rank = if reply.is_failed() && !reply.sent && micros < 1000 { 0 } else { micros + 1 };
+        let mut slowest = self.slowest.borrow_mut();
+        if slowest.as_ref().is_none_or(|(most, _)| rank > *most) {
+            *slowest = Some((rank, server.clone()));
+        }
+    }
+
+    pub fn slowest(&self) -> Option<Rc<Server>> {
+        self.slowest.borrow().as_ref().map(|(_, server)| server.clone())
+    }
 }
 
 impl Drop for Journey {
@@ -100,6 +120,7 @@ impl Context {
             since: Cell::default(),
             replay: RefCell::default(),
             script: RefCell::default(),
+            slowest: RefCell::default(),
             calls: Cell::default(),
         };
         Self {

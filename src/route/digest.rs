@@ -10,7 +10,6 @@ use sha2::{Digest as _, Sha256};
 use super::{
     Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, unlabelled,
 };
-use crate::logging::printable;
 use crate::protocol::{Key, Request};
 
 pub const MAX_LONG_KEY: usize = 8192;
@@ -61,7 +60,7 @@ impl Route for Digest {
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         let shortened = request.with_key(shorten(request.key.clone()));
         if shortened.key != request.key {
-            explanation.remark(&format!("as {}", printable(&shortened.key)));
+            explanation.rename(&shortened.key);
         }
         self.0.explain(&shortened, explanation);
     }

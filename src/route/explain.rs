@@ -1,17 +1,23 @@
 //! Walks of the tree that send nothing: one request's path, and the outline of the whole.
 
+use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::inspection::{Holds, Inspection, Role};
 use super::{MAX_DEPTH, Node, Origin};
 use crate::logging::printable;
-use crate::protocol::Request;
+use crate::meter::Mask;
+use crate::pool::peek::Sight;
+use crate::pool::{Health, Location};
+use crate::protocol::{Key, Request};
 
 /// Bounds a walk of a tree that names one subtree many times over.
 const MOST_STEPS: usize = 2000;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Explanation {
     pub key: String,
     /// The routes passed, parents before their children.
@@ -27,20 +33,77 @@ pub struct Explanation {
     depth: usize,
     #[serde(skip)]
     pub origin: Rc<Origin>,
+    /// Nothing that is made from the key may be shown.
+    #[serde(skip)]
+    pub is_masked: bool,
+    /// It met a function that decides as it runs, so there may be more servers.
+    #[serde(skip)]
+    pub is_open: bool,
+    /// The first of `servers`, with the key as that gets it.
+    #[serde(skip)]
+    pub home: Option<Location>,
+    #[serde(skip)]
+    pub inspection: Option<Inspection>,
 }
 
 impl Explanation {
-    pub fn of(root: &Node, request: &Request, origin: Rc<Origin>) -> Self {
-        let (key, path, servers, places) = (printable(&request.key), vec![], vec![], vec![]);
-        let mut explanation = Self { key, path, pool: None, servers, places, depth: 0, origin };
-        root.explain(request, &mut explanation);
-        explanation
+    pub fn new(key: &Key, origin: Rc<Origin>, mask: &Mask) -> Self {
+        Self { key: mask.blank(key), is_masked: mask.hides(key), origin, ..Self::default() }
     }
 
     /// Adds a remark to the step of the route being explained.
     pub fn remark(&mut self, remark: &str) {
         if let Some(step) = self.path.last_mut() {
             *step = format!("{step} {remark}");
+        }
+    }
+
+    /// Says what the route being explained makes of the key.
+    pub(super) fn rename(&mut self, key: &Key) {
+        if !self.is_masked {
+            self.remark(&format!("as {}", printable(key)));
+        }
+    }
+
+    /// Goes down to a child that has the key for this reason.
+    pub fn down(&mut self, role: Role, child: &Node, request: &Request) {
+        let outer = self.inspection.as_ref().map(|it| it.role).unwrap_or_default();
+        self.inspection.iter_mut().for_each(|it| it.role = outer.max(role));
+        child.explain(request, self);
+        self.inspection.iter_mut().for_each(|it| it.role = outer);
+    }
+
+    /// Returns the sites that a walk adds to the inspection.
+    pub(super) fn sites_of(&mut self, walk: impl FnOnce(&mut Self)) -> Range<usize> {
+        let count = |this: &Self| this.inspection.as_ref().map_or(0, |it| it.sites.len());
+        let from = count(self);
+        walk(self);
+        from..count(self)
+    }
+
+    /// The same for a walk that is no part of the path.
+    pub fn aside(&mut self, holds: Holds, walk: impl FnOnce(&mut Self)) -> Range<usize> {
+        let (steps, servers) = (self.path.len(), self.servers.len());
+        let outer = self.inspection.as_ref().map(|it| it.holds).unwrap_or_default();
+        self.inspection.iter_mut().for_each(|it| it.holds = outer.max(holds));
+        let sites = self.sites_of(walk);
+        self.inspection.iter_mut().for_each(|it| it.holds = outer);
+        self.path.truncate(steps);
+        self.places.truncate(steps);
+        self.servers.truncate(servers);
+        sites
+    }
+
+    /// What an inspection finds that a read of these sites would get.
+    pub(super) fn read(&mut self, sites: Range<usize>) -> Option<&Sight> {
+        self.inspection.as_mut()?.read(sites)
+    }
+
+    pub(super) fn arrive(&mut self, pool: &str, server: &Arc<Health>, key: &Key) {
+        self.reach(pool, Some(server.address.clone()));
+        self.home.get_or_insert_with(|| Location { server: server.id, key: Arc::from(&key[..]) });
+        if let Some(inspection) = self.inspection.as_mut().filter(|_| key.fits()) {
+            inspection.add(pool, server, key);
         }
     }
 

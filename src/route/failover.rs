@@ -11,7 +11,8 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 
-use super::{Answer, Context, Invalidation, Node, Plan, Route, Walk, unlabelled};
+use super::inspection::Role;
+use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk, unlabelled};
 use crate::meter::Event;
 use crate::protocol::{Cause, Command, Key, Reply, Request};
 
@@ -140,6 +141,11 @@ impl Route for Failover {
             let best = replies.await.into_iter().max_by_key(|it| (it.is_ok(), !it.is_failed()));
             best.unwrap_or_else(Reply::miss)
         })
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        self.children[0].explain(request, explanation);
+        self.children[1..].iter().for_each(|child| explanation.down(Role::StandIn, child, request));
     }
 
     fn traits(&self, traits: &mut super::Traits) {

@@ -89,7 +89,9 @@ impl Leaf {
             .server
             .call(unmarked.as_ref().unwrap_or(request), context.journey.since.get())
             .await;
-        self.received(request, &mut reply, context.now().micros_since(started));
+        let micros = context.now().micros_since(started);
+        self.received(request, &mut reply, micros);
+        context.journey.note_wait(&self.server, &reply, micros);
         reply
     }
 
@@ -215,8 +217,8 @@ impl Route for Rc<Leaf> {
         Box::pin(self.remove(key, how, context))
     }
 
-    fn explain(&self, _: &Request, explanation: &mut Explanation) {
-        explanation.reach(&self.pool, Some(self.describe()));
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        explanation.arrive(&self.pool, &self.server.health, &request.key);
     }
 
     fn traits(&self, traits: &mut Traits) {

@@ -16,6 +16,7 @@ pub mod fixed;
 mod flight;
 mod follow;
 pub mod hash;
+pub mod inspection;
 mod invalidation;
 mod leaf;
 pub mod lease;
@@ -105,6 +106,11 @@ pub trait Route {
     /// Records where the request would go, in the order that it would be tried.
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         self.branches().iter().for_each(|(_, child)| child.explain(request, explanation));
+    }
+
+    /// The starts of keys that it tells apart, and those that it may take off, for `shuntly diff`.
+    fn prefixes(&self) -> (Vec<&[u8]>, Vec<&[u8]>) {
+        Default::default()
     }
 
     /// What this route adds to the traits of its children.

@@ -15,12 +15,14 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use futures_util::future::join;
 
 use super::digest::shorten;
+use super::inspection::Holds;
 use super::near::Near;
 use super::{
     Answer, Context, Explanation, Invalidation, Node, ProxyState, Route, Traits, unlabelled,
 };
 use crate::buffer::Bytes;
 use crate::logging::printable;
+use crate::pool::peek::Sight;
 use crate::protocol::{BAD_FORMAT, Command, Key, MAX_KEY, Reply, Request, Status};
 use crate::store::Settings;
 
@@ -62,6 +64,10 @@ impl Namespace {
     fn split<'a>(&self, key: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
         let at = memchr::memmem::rfind(key, &self.separator)?;
         (!key.starts_with(RECORD_PREFIX)).then(|| key.split_at(at + self.separator.len()))
+    }
+
+    fn fold(&self, name: &[u8], stamp: &[u8], rest: &[u8]) -> Key {
+        shorten(Key::concat(&[name, stamp, &self.separator, rest]))
     }
 
     /// A hit whose value is the stamp, a miss, or a failure.
@@ -124,10 +130,7 @@ impl Namespace {
         }
         let stamp = self.stamp(&drop.key, request, &context.aside().feeding(context)).await;
         match stamp.status {
-            Status::Ok => {
-                let folded = Key::concat(&[name, stamp.data(), &self.separator, rest]);
-                send(&request.with_key(shorten(folded))).await
-            }
+            Status::Ok => send(&request.with_key(self.fold(name, stamp.data(), rest))).await,
             Status::Miss => Reply::miss(),
             _ => {
                 // The item cannot be named, so only dropping the namespace is sure to remove it.
@@ -167,11 +170,22 @@ impl Route for Namespace {
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
-        let Some((name, _)) = self.split(&request.key) else {
+        let Some((name, rest)) = self.split(&request.key) else {
             return self.child.explain(request, explanation);
         };
-        explanation.remark("(the stamp's path; the item's depends on it)");
-        self.child.explain(&Request::new(Command::Gets, stamp_key(name)), explanation);
+        let for_stamp = Request::new(Command::Gets, stamp_key(name));
+        if explanation.inspection.is_none() {
+            explanation.remark("(the stamp's path; the item's depends on it)");
+            return self.child.explain(&for_stamp, explanation);
+        }
+        let sites = explanation.aside(Holds::Stamp, |it| self.child.explain(&for_stamp, it));
+        let folded = match explanation.read(sites) {
+            Some(Sight::Found(stamp)) => self.fold(name, &stamp.record, rest),
+            Some(_) => return explanation.remark("(it has no stamp, and so no items)"),
+            None => return explanation.remark("(its stamp cannot be read)"),
+        };
+        explanation.rename(&folded);
+        self.child.explain(&request.with_key(folded), explanation);
     }
 
     fn traits(&self, traits: &mut Traits) {

@@ -30,7 +30,7 @@ impl Prefix {
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
         let branches = branches.into_iter().map(|(prefix, child)| {
-            let meter = Rc::new(meters.routes.get(&printable(&prefix)));
+            let meter = Rc::new(meters.route(&printable(&prefix)));
             (prefix.into(), Claim { branch: Branch::to(child), meter })
         });
         let otherwise = Branch::to(otherwise);
@@ -98,6 +98,10 @@ impl Route for Prefix {
         context: &'a Context,
     ) -> Answer<'a> {
         Box::pin(self.child(key).invalidate(key, how, context))
+    }
+
+    fn prefixes(&self) -> (Vec<&[u8]>, Vec<&[u8]>) {
+        (self.branches.keys().map(|prefix| &**prefix).collect(), Vec::new())
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

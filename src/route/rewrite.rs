@@ -58,9 +58,13 @@ impl Route for Rewrite {
         Box::pin(async { self.child.invalidate(&self.key(key), how, context).await })
     }
 
+    fn prefixes(&self) -> (Vec<&[u8]>, Vec<&[u8]>) {
+        (Vec::new(), vec![&self.strip])
+    }
+
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         let rewritten = self.rewritten(request);
-        explanation.remark(&format!("as {}", printable(&rewritten.key)));
+        explanation.rename(&rewritten.key);
         self.child.explain(&rewritten, explanation);
     }
 

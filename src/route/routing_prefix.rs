@@ -163,6 +163,10 @@ impl Route for RoutingPrefix {
         })
     }
 
+    fn prefixes(&self) -> (Vec<&[u8]>, Vec<&[u8]>) {
+        (Vec::new(), self.branches.iter().map(|(prefix, _)| &prefix[..]).collect())
+    }
+
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
         let prefix = self.split(&request.key).map_or(&self.options.default[..], |it| it.0);
         let found = Vec::from_iter(self.find(prefix).map(|(prefix, _)| printable(prefix)));
@@ -172,7 +176,7 @@ impl Route for RoutingPrefix {
         }
         explanation.remark(&found.join(" "));
         if key != request.key {
-            explanation.remark(&format!("as {}", printable(&key)));
+            explanation.rename(&key);
         }
         broadcast::explain(&targets, &request.with_key(key), explanation);
     }

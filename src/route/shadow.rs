@@ -4,6 +4,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use super::inspection::Role;
 use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Walk};
 use crate::buffer;
 use crate::meter::Event;
@@ -86,7 +87,7 @@ impl Route for Shadow {
         explanation.remark(if self.mirrors(request) { "(mirrored)" } else { "(not mirrored)" });
         self.main.explain(request, explanation);
         if self.mirrors(request) {
-            self.copy.explain(request, explanation);
+            explanation.down(Role::Shadow, &self.copy, request);
         }
     }
 }

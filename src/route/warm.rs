@@ -9,9 +9,10 @@ use std::rc::Rc;
 use std::sync::Weak;
 use std::time::Duration;
 
+use super::inspection::Role;
 use super::overlap::Scope;
 use super::recheck;
-use super::{Answer, Context, Invalidation, Node, Plan, Route, Traits, Walk, fan_out};
+use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, fan_out};
 use crate::meter::Event;
 use crate::protocol::{Command, Effect, Key, Reply, Request, Status, exptime};
 
@@ -196,6 +197,11 @@ impl Route for Warm {
             let write = Scope::Warm.write(key, context).await;
             fan_out([&self.new, &self.old], |it| it.invalidate(key, how, &write.context)).await
         })
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        self.new.explain(request, explanation);
+        explanation.down(Role::OldHome, &self.old, request);
     }
 
     fn traits(&self, traits: &mut Traits) {

@@ -1,6 +1,7 @@
 //! Turns an accepted socket into a client: socket options, then TLS.
 
 use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,13 +21,14 @@ use crate::net::{Address, Stream};
 pub struct Accepted {
     /// Run on the worker, since a stream belongs to the runtime that it is made on.
     pub stream: Box<dyn FnOnce() -> io::Result<Stream> + Send>,
+    pub peer: Option<SocketAddr>,
     pub listener: Arc<Listener>,
 }
 
 impl Accepted {
-    pub(super) fn new(socket: Socket, listener: Arc<Listener>) -> Self {
+    pub(super) fn new(socket: Socket, peer: Option<SocketAddr>, listener: Arc<Listener>) -> Self {
         let is_unix = matches!(listener.address, Address::Unix(_));
-        Self { stream: Box::new(move || stream_of(socket, is_unix)), listener }
+        Self { stream: Box::new(move || stream_of(socket, is_unix)), peer, listener }
     }
 }
 
@@ -42,14 +44,14 @@ fn stream_of(socket: Socket, is_unix: bool) -> io::Result<Stream> {
 /// `_seat` is kept until the client has gone.
 pub(super) async fn serve(
     worker: Rc<Worker>,
-    Accepted { stream, listener }: Accepted,
+    Accepted { stream, peer, listener }: Accepted,
     _seat: impl Sized,
 ) {
     // Boxed, or every idle client would carry the handshake's state.
     let Ok(stream) = Box::pin(secure(&worker, stream(), &listener)).await else { return };
     let totals = worker.totals.clone();
     totals.opened.add(1);
-    Client::new(worker, stream, listener).await;
+    Client::new(worker, stream, peer, listener).await;
     totals.closed.add(1);
 }
 

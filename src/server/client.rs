@@ -3,6 +3,7 @@
 //! It reads only when it can act on what it reads, so a client that does not take its replies
 //! is slowed by TCP itself. It outlives its socket until every request it started has ended.
 
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -44,11 +45,17 @@ pub struct Client {
 }
 
 impl Client {
-    pub(super) fn new(worker: Rc<Worker>, stream: Stream, listener: Arc<Listener>) -> Self {
+    pub(super) fn new(
+        worker: Rc<Worker>,
+        stream: Stream,
+        peer: Option<SocketAddr>,
+        listener: Arc<Listener>,
+    ) -> Self {
         let opened = worker.clock.now();
+        let peer = peer.map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port()));
         Self {
             last_call: worker.stopping.get().then(|| opened + YOUTH),
-            origin: Tree::origin(worker.proxy.next_client(), &listener),
+            origin: Tree::origin(worker.proxy.next_client(), peer, &listener),
             worker,
             socket: Socket::new(stream),
             session: Session::new(listener),
@@ -82,7 +89,7 @@ impl Client {
         let (config, listener) = (&tree.generation.config, &mut self.session.listener);
         // A client of a listener that has been removed keeps that listener's settings.
         *listener = config.listener(&listener.address).unwrap_or(listener).clone();
-        self.origin = Tree::origin(self.origin.client, listener);
+        self.origin = Tree::origin(self.origin.client, self.origin.peer, listener);
         self.session.authenticated |= listener.users.is_none();
         self.window = self.window.min(config.limits.client_requests);
         self.generation = tree.generation.number;
@@ -94,8 +101,10 @@ impl Client {
         let (tree, is_newest) = self.tree(pipeline);
         let Self { worker, socket, session, renderer, origin, window, .. } = self;
         let unwritten = socket.out.len();
-        let Worker { proxy, totals, stride, .. } = &**worker;
-        let turn = &mut Turn { proxy, totals, stride, tree: &tree, origin, now, window, unwritten };
+        let Worker { proxy, totals, stride, tap, .. } = &**worker;
+        let tap = tap.open(tree.generation.config.log.slow.map(|it| it.duration()), now);
+        let turn =
+            &mut Turn { proxy, totals, stride, tap, tree: &tree, origin, now, window, unwritten };
         pipeline.collect(turn);
         let pause = if is_newest { feed(cx, socket, session, pipeline, turn) } else { Pause::Full };
         if pipeline.has_backlog() {

@@ -27,14 +27,17 @@ pub fn offer(
     }
     let (before, now) = (out.written(), turn.now);
     pipeline.offer_lone_get(turn, |server, request| {
+        let mut written = None;
         server.lend(&request.key, LARGE..=LARGEST, now, |hit| {
             let has_room = buffer::has_room(hit.len);
             if has_room {
                 Renderer::value_line(out, request, hit.flags, hit.len, hit.cas);
                 out.put_through(cx, stream, || hit.parts().chain([&b"\r\nEND\r\n"[..]]));
+                written = Some(hit.len as u32);
             }
             has_room
-        })
+        });
+        written
     });
     turn.totals.bytes_written.add(out.written() - before);
 }

@@ -3,6 +3,8 @@
 use std::rc::Rc;
 
 use crate::generation::Tree;
+use crate::meter::Outcome;
+use crate::meter::tap::{Finished, Tap};
 use crate::protocol::{Command, Key, Limits, Request};
 use crate::route::digest::MAX_LONG_KEY;
 use crate::route::{Called, Origin, Plan, Traits, Walk};
@@ -13,10 +15,33 @@ const STRANGER_BYTES: usize = 2048;
 pub struct ClientLimits<'a> {
     pub tree: &'a Tree,
     pub origin: &'a Rc<Origin>,
+    pub tap: Option<&'a Tap>,
     pub authenticated: bool,
 }
 
 impl ClientLimits<'_> {
+    /// A refusal goes to the tap from here, the last place where its key and size are both known.
+    #[cold]
+    fn allows_large(&self, request: &Request, size: usize) -> bool {
+        let is_allowed = self.lifted(request, |traits| size <= traits.max_value);
+        if let Some(tap) = self.tap.filter(|_| !is_allowed) {
+            tap.pass(size, Outcome::Error, 0, || Finished {
+                at: self.tree.worker.host().clock.now(),
+                client: self.origin.peer,
+                listener: &self.origin.listener,
+                command: request.command,
+                key: &request.key,
+                size,
+                route: None,
+                server: None,
+                outcome: Outcome::Error,
+                cause: Some("the value is too large"),
+                micros: 0,
+            });
+        }
+        is_allowed
+    }
+
     #[cold]
     fn lifted(&self, request: &Request, lifts: impl Fn(&Traits) -> bool) -> bool {
         let (routes, worker) = (&self.tree.routes, &self.tree.worker);
@@ -51,10 +76,7 @@ impl Limits for ClientLimits<'_> {
     #[inline]
     fn allows_value(&self, request: &Request, len: usize) -> bool {
         match self.authenticated {
-            true => {
-                len <= self.tree.generation.config.max_value
-                    || self.lifted(request, |traits| len <= traits.max_value)
-            }
+            true => len <= self.tree.generation.config.max_value || self.allows_large(request, len),
             false => len <= STRANGER_BYTES,
         }
     }

@@ -182,7 +182,8 @@ pub async fn serve(
 fn admit(socket: Socket, peer: &SockAddr, address: &Address, workers: &Workers, proxy: &Proxy) {
     let generation = proxy.current.load();
     let Some(listener) = generation.config.listener(address).cloned() else { return };
-    let peer = peer.as_socket().map(|peer| peer.ip());
+    let from = peer.as_socket();
+    let peer = from.map(|from| from.ip());
     if socket.set_nonblocking(true).is_err() {
     } else if peer.is_some_and(|peer| !listener.allows(peer)) {
         proxy.host.meters.count(Event::ConnectionRefused);
@@ -194,7 +195,7 @@ fn admit(socket: Socket, peer: &SockAddr, address: &Address, workers: &Workers, 
         limited!(warn, listener = %address, "refused a client: too many connections");
         let _ = socket.send(b"ERROR Too many open connections\r\n");
     } else {
-        workers.deal(|seat| Order::Serve(Accepted::new(socket, listener), seat));
+        workers.deal(|seat| Order::Serve(Accepted::new(socket, from, listener), seat));
     }
 }
 

@@ -102,8 +102,8 @@ impl Session {
                     false => return Pause::Blocked,
                 }
             }
-            let (tree, origin) = (turn.tree, turn.origin);
-            let limits = ClientLimits { tree, origin, authenticated: self.authenticated };
+            let Turn { tree, origin, tap, .. } = *turn;
+            let limits = ClientLimits { tree, origin, tap, authenticated: self.authenticated };
             let Some(mut frame) = self.parser.next(input, &limits) else {
                 return Pause::NeedsInput;
             };

@@ -81,7 +81,7 @@ fn play(tree: &str, table: &str) {
         let worker = Worker::start(Proxy::new(generation.unwrap(), 1)).unwrap();
         let (ours, theirs) = duplex(1 << 16);
         ends.0.lock().push(("client", ours));
-        spawn_local(Client::new(worker, Box::new(theirs), listener));
+        spawn_local(Client::new(worker, Box::new(theirs), None, listener));
         for row in table.lines() {
             let (said, heard) = row.split_once('|').unwrap();
             let (party, text) = said.trim().split_once(": ").unwrap();

@@ -82,7 +82,7 @@ async fn answer(
                 }
             }
         };
-        tokio::join!(Client::new(worker, Box::new(theirs), listener), collect);
+        tokio::join!(Client::new(worker, Box::new(theirs), Some(peer), listener), collect);
     } else {
         reply = SPLIT_REQUEST.into();
     }

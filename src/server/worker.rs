@@ -14,6 +14,7 @@ use super::pipeline::Pipeline;
 use crate::clock::Clock;
 use crate::gate::Gate;
 use crate::generation::{Generation, Proxy, Tree};
+use crate::meter::tap::Tap;
 use crate::meter::{Event, Stride, Totals};
 use crate::route::WorkerState;
 use crate::{buffer, sys};
@@ -29,6 +30,7 @@ pub(super) struct Worker {
     pub totals: Arc<Totals>,
     /// Picks the requests that hot keys are found from.
     pub stride: Stride,
+    pub tap: Tap,
     pub stopping: Cell<bool>,
     /// Every client's task, by its number.
     pub clients: RefCell<BTreeMap<u64, Waker>>,
@@ -52,6 +54,7 @@ impl Worker {
             clock: proxy.host.clock,
             totals: proxy.host.meters.workers.get(""),
             stride: Stride::new(seed),
+            tap: Tap::new(&proxy.host.meters, !seed),
             proxy,
             stopping: Cell::default(),
             clients: RefCell::default(),

@@ -153,7 +153,7 @@ impl Proxy {
 
     pub fn accept(&self, stream: End, listener: usize) {
         let listener = self.service.proxy.current.load().config.listeners[listener].clone();
-        let accepted = Accepted { stream: Box::new(|| Ok(Box::new(stream))), listener };
+        let accepted = Accepted { stream: Box::new(|| Ok(Box::new(stream))), peer: None, listener };
         self.service.workers.deal(|seat| Order::Serve(accepted, seat));
     }
 

@@ -152,7 +152,7 @@ fn keys_flags_and_variables() -> Vec<String> {
         let error = check(&format!("{start}qqq = 1{end}"), "").unwrap_err();
         names.extend(offered(&error));
     }
-    for command in ["", "check", "explain", "diff", "test", "import"] {
+    for command in ["", "check", "explain", "diff", "test", "import", "top", "watch", "inspect"] {
         let help = succeed(shuntly("/", &["help"]).args(command.split_terminator(' ')));
         let words = help.split(|it: char| !(it.is_alphanumeric() || "-_".contains(it)));
         names.extend(

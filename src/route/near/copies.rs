@@ -66,6 +66,17 @@ impl Copies {
         changes: &Changes,
         now: Time,
     ) -> Option<Found> {
+        self.find::<true>(name, request, changes, now)
+    }
+
+    /// The same, which counts as a use of the copy only if it `IS_READ`.
+    pub fn find<const IS_READ: bool>(
+        &self,
+        name: &[u8],
+        request: &Request,
+        changes: &Changes,
+        now: Time,
+    ) -> Option<Found> {
         let mut entry = self.store.entry(name, now.seconds());
         let item = entry
             .item()
@@ -86,7 +97,9 @@ impl Copies {
         {
             return None;
         }
-        entry.bump();
+        if IS_READ {
+            entry.bump();
+        }
         let reply = Reply {
             cas: item.cas,
             ttl: left.map(|micros| micros.div_ceil(1_000_000) as u32),

@@ -19,10 +19,13 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use self::copies::{Copies, Found, Read};
 use super::changes::Sources;
 use super::flight::{Lead, Role};
-use super::{Answer, Context, Node, Origin, Plan, ProxyState, Route, Traits, Walk, unlabelled};
+use super::{
+    Answer, Context, Explanation, Node, Origin, Plan, ProxyState, Route, Traits, Walk, unlabelled,
+};
 use crate::buffer::Bytes;
 use crate::clock::Time;
 use crate::meter::{Event, Sampler, Stride};
+use crate::pool::peek::{self, Sight};
 use crate::protocol::{Command, Key, Reply, Request};
 use crate::store::Store;
 
@@ -220,6 +223,18 @@ impl Route for Near {
             true => Box::pin(self.read(request, context)),
             false => Box::pin(self.child.call(request, context)),
         }
+    }
+
+    fn explain(&self, request: &Request, explanation: &mut Explanation) {
+        if let Some(inspection) = explanation.inspection.as_mut().filter(|_| Self::serves(request))
+        {
+            let (name, proxy) = (self.name(&request.key, &explanation.origin), &inspection.proxy);
+            let copy =
+                self.copies.find::<false>(&name, request, &proxy.changes, proxy.host.clock.now());
+            let found = copy.map(|copy| Sight::Found(peek::Found::of_hit(&copy.reply)));
+            inspection.add_near(&request.key, found.unwrap_or(Sight::Absent));
+        }
+        self.child.explain(request, explanation);
     }
 
     fn traits(&self, traits: &mut Traits) {

@@ -170,7 +170,7 @@ impl Rig {
     pub fn context(&self, client: u64) -> Context {
         let _paused = self.runtime.enter();
         let listener = if client == 1 { "first" } else { "second" }.into();
-        let origin = Rc::new(Origin { client, listener, pool: None });
+        let origin = Rc::new(Origin { client, peer: None, listener, pool: None });
         Context::new(self.worker.clone(), origin, self.worker.host().clock.now())
     }
 

@@ -7,27 +7,27 @@ use crate::protocol::{Command, Form, Reply, Request, Style};
 
 impl Pipeline {
     /// If all that is in flight is a plain get for an embedded store, lets `answer` try to write
-    /// its whole reply.
+    /// its whole reply, and return the size of the value.
     #[inline]
     pub fn offer_lone_get(
         &mut self,
         turn: &mut Turn<'_>,
-        answer: impl FnOnce(&Server, &Request) -> bool,
+        answer: impl FnOnce(&Server, &Request) -> Option<u32>,
     ) {
         if let (1, Some(slot)) = (self.slots.len(), self.slots.front())
             && let State::Local(target) = slot.state()
             && target.terms.is_none()
             && slot.form.style == (Style::Key { last: true })
             && slot.request.command == Command::Get
-            && answer(&target.leaf.server, &slot.request)
+            && let size @ Some(_) = answer(&target.leaf.server, &slot.request)
         {
             // Nothing is left to render, but it is counted like any other.
             self.slots[0].form = Form::new(Style::Classic, true);
-            let mut hit = Reply::default();
+            let mut hit = Reply { size, ..Reply::default() };
             if let State::Local(target) = self.slots.leave(0) {
                 target.leaf.received(&self.slots[0].request, &mut hit, 0);
+                self.finish(0, hit, Some(&target.leaf.server), turn);
             }
-            self.finish(0, hit, turn);
         }
     }
 

@@ -4,6 +4,7 @@ mod local;
 mod order;
 mod replies;
 mod slots;
+mod tapped;
 mod waiting;
 
 use std::rc::Rc;
@@ -13,7 +14,8 @@ use self::slots::{Slot, Slots, State, Target};
 use crate::buffer::{self, Charge};
 use crate::clock::Time;
 use crate::generation::{Proxy, Tree};
-use crate::meter::{Sampler, Stride, Totals};
+use crate::meter::tap::Tap;
+use crate::meter::{Stride, Totals};
 use crate::pool::Mailbox;
 use crate::protocol::{Form, Reply, Request};
 use crate::route::{Origin, Plan, Walk};
@@ -29,6 +31,8 @@ pub struct Turn<'a> {
     pub totals: &'a Totals,
     /// Picks the requests that hot keys are found from.
     pub stride: &'a Stride,
+    /// `None` while nobody wants to hear of finished requests.
+    pub tap: Option<&'a Tap>,
     pub tree: &'a Rc<Tree>,
     pub origin: &'a Rc<Origin>,
     pub now: Time,
@@ -155,7 +159,7 @@ impl Pipeline {
     fn launch(&mut self, index: usize, turn: &mut Turn<'_>) -> bool {
         if turn.tree.generation.config.hot_keys && turn.stride.takes_sample() {
             let hot_keys = &turn.tree.worker.host().meters.hot_keys;
-            hot_keys.record(&self.slots[index].request.key, Sampler::STRIDE, turn.now);
+            hot_keys.sample(&self.slots[index].request.key, &turn.origin.listener, turn.now);
         }
         if turn.tree.routes.all.renames {
             self.find_stem(index, turn.tree);
@@ -181,7 +185,7 @@ impl Pipeline {
                 return true;
             }
             Plan::Answered => {
-                self.finish(index, walk.reply.unwrap_or_default(), turn);
+                self.finish(index, walk.reply.unwrap_or_default(), None, turn);
                 return true;
             }
         };

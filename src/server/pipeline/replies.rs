@@ -3,12 +3,14 @@
 //! A value that there is no room for is dropped and read again once the client has caught up.
 //! The server connection, which others share, is never made to wait.
 
-use super::slots::{Slot, State, Target};
-use super::{MEMORY_PATIENCE, Pipeline, Turn};
+use std::rc::Rc;
+
+use super::slots::{State, Target};
+use super::{MEMORY_PATIENCE, Pipeline, Turn, tapped};
 use crate::buffer::{self, Input, LARGE, Output};
 use crate::clock::Time;
-use crate::logging::{limited, printable};
 use crate::meter::{Event, Outcome};
+use crate::pool::Server;
 use crate::protocol::{Cause, Form, Renderer, Reply, Request};
 use crate::route::Replay;
 use crate::sys;
@@ -42,8 +44,12 @@ impl Pipeline {
 
     #[inline(never)]
     fn keep_called(&mut self, index: usize, called: State, reply: Reply, turn: &mut Turn<'_>) {
-        let may_repeat = matches!(called, State::Called(Some(journey)) if !journey.is_final.get());
-        self.keep(index, reply, may_repeat, turn);
+        let State::Called(Some(journey)) = called else {
+            return self.keep(index, reply, false, turn);
+        };
+        self.slots[index].meter = journey.meter.take();
+        self.record(index, &reply, journey.slowest().as_ref(), turn);
+        self.keep(index, reply, !journey.is_final.get(), turn);
     }
 
     /// Takes a server's reply on the plain path.
@@ -60,7 +66,7 @@ impl Pipeline {
         if slot.writes || target.terms.is_some() || reply.is_failed() || reply.won {
             return self.look_closer(index, reply, target, turn);
         }
-        self.finish(index, reply, turn);
+        self.finish(index, reply, Some(&target.leaf.server), turn);
     }
 
     /// Goes on with any reply but that to a plain read, which may need a route after all.
@@ -82,7 +88,7 @@ impl Pipeline {
         let unsettled = (!is_settled).then(|| sent.clone());
         target.terms.into_iter().for_each(|terms| worker.spares.keep(terms));
         match unsettled {
-            None => self.finish(index, reply, turn),
+            None => self.finish(index, reply, Some(&target.leaf.server), turn),
             Some(request) => {
                 let replay = Replay { leaf: target.leaf, request, reply };
                 self.queue(index, target.fallback, Some(Box::new(replay)));
@@ -91,12 +97,25 @@ impl Pipeline {
     }
 
     #[inline(always)]
-    pub(super) fn finish(&mut self, index: usize, reply: Reply, turn: &mut Turn<'_>) {
-        let slot = &self.slots[index];
-        let meter = slot.meter.as_deref().unwrap_or(&turn.tree.meter);
-        meter
-            .record(outcome(&slot.request, slot.form, &reply), turn.now.micros_since(slot.started));
+    pub(super) fn finish(
+        &mut self,
+        index: usize,
+        reply: Reply,
+        server: Option<&Rc<Server>>,
+        turn: &mut Turn<'_>,
+    ) {
+        self.record(index, &reply, server, turn);
         self.keep(index, reply, true, turn);
+    }
+
+    #[inline(always)]
+    fn record(&self, index: usize, reply: &Reply, server: Option<&Rc<Server>>, turn: &Turn<'_>) {
+        let slot = &self.slots[index];
+        let (meter, outcome) = (slot.meter.as_deref(), outcome(&slot.request, slot.form, reply));
+        meter.unwrap_or(&turn.tree.meter).record(outcome, turn.now.micros_since(slot.started));
+        if let Some(tap) = turn.tap {
+            tapped::pass(tap, slot, reply, outcome, server, turn);
+        }
     }
 
     #[inline(always)]
@@ -166,16 +185,12 @@ impl Pipeline {
         read_errors_miss: bool,
         turn: &Turn<'_>,
     ) -> bool {
-        let slow = turn.tree.generation.config.log.slow;
         let any = self.slots.remove_done(|slot, reply| {
             let (request, refused) = (&slot.request, slot.form.refused());
             renderer.render(out, request, slot.form, reply, read_errors_miss);
             if !request.key.is_empty() || refused.is_some() {
                 let counts = &turn.totals.requests[refused.unwrap_or(request.command) as usize];
                 counts[outcome(request, slot.form, reply) as usize].add(1);
-                if slow.is_some_and(|slow| slot.started + slow.duration() < turn.now) {
-                    log_slow(slot, turn);
-                }
             }
             self.last_started = slot.started;
         });
@@ -188,7 +203,7 @@ impl Pipeline {
 
 /// What the client hears, which for a refused value is not the reply to the delete that it earned.
 #[inline(always)]
-pub(super) fn outcome(request: &Request, form: Form, reply: &Reply) -> Outcome {
+fn outcome(request: &Request, form: Form, reply: &Reply) -> Outcome {
     if form.refused().is_some() { Outcome::Error } else { Outcome::of(request, reply) }
 }
 
@@ -208,18 +223,4 @@ pub(super) fn always_passes(len: usize, is_next: bool) -> bool {
 pub(super) fn has_memory(index: usize, len: usize) -> bool {
     let bound = if index == 0 { buffer::most_room() } else { buffer::limit() / 2 };
     buffer::used() + footprint(len) <= bound
-}
-
-#[cold]
-fn log_slow(slot: &Slot, turn: &Turn<'_>) {
-    let (command, key) = (slot.request.command.name(), &slot.request.key);
-    let millis = turn.now.micros_since(slot.started) / 1000;
-    limited!(
-        warn,
-        command,
-        key = printable(key),
-        listener = &*turn.origin.listener,
-        millis,
-        "slow request"
-    );
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::replies::{always_passes, has_memory, outcome};
+use super::replies::{always_passes, has_memory};
 use super::slots::{Slot, State};
 use super::{Pipeline, Turn};
 use crate::protocol::{Cause, Reply};
@@ -80,9 +80,12 @@ impl Pipeline {
         let is_missed =
             overtaken.as_ref().is_some_and(|it| it.reply.is_failed() && !self.is_superseded(index));
         let (slot, tree) = (&self.slots[index], turn.tree.clone());
-        let (request, form) = (slot.request.clone(), slot.form);
+        let request = slot.request.clone();
         let context = Context::new(tree.worker.clone(), turn.origin.clone(), slot.started);
         let journey = context.journey.clone();
+        if let Some(Replay { leaf, reply, .. }) = replay.as_deref().or(overtaken.as_deref()) {
+            journey.note_wait(&leaf.server, reply, turn.now.micros_since(slot.started));
+        }
         journey.replay.replace(replay);
         journey.script.replace(tree.routes.script());
         journey.meter.set(slot.meter.clone());
@@ -98,9 +101,8 @@ impl Pipeline {
                 }
             };
             context.posted().await;
-            let (meter, micros) =
-                (context.journey.meter.take(), context.now().micros_since(context.journey.started));
-            meter.as_deref().unwrap_or(&tree.meter).record(outcome(&request, form, &reply), micros);
+            // Held until now, since a reload waits for the last request on a tree.
+            drop(tree);
             reply
         });
     }

@@ -61,6 +61,17 @@ impl Log {
         Fetched(place, self.read_waiting(place.position, place.most_bytes))
     }
 
+    /// The key's item and value in what was read, if they are there. They stay on disk.
+    pub fn item_in<'a>(
+        &self,
+        Fetched(place, bytes): &'a Fetched,
+        key: &[u8],
+        now: u32,
+    ) -> Option<(super::Item, &'a [u8])> {
+        let record = format::record(bytes, place.position)?.1.filter(|it| it.key == key)?;
+        Some((self.item(&record.head, now)?, record.value))
+    }
+
     fn read_waiting(&self, position: u64, len: usize) -> Vec<u8> {
         let bytes = self.check("read", self.read(position, len, true));
         self.counts.waited_reads.fetch_add(1, Relaxed);
