@@ -11,7 +11,7 @@ use super::{MAX_DEPTH, Node, Origin};
 use crate::logging::printable;
 use crate::meter::Mask;
 use crate::pool::peek::Sight;
-use crate::pool::{Health, Location};
+use crate::pool::{Health, ServerId};
 use crate::protocol::{Key, Request};
 
 /// Bounds a walk of a tree that names one subtree many times over.
@@ -39,9 +39,11 @@ pub struct Explanation {
     /// It met a function that decides as it runs, so there may be more servers.
     #[serde(skip)]
     pub is_open: bool,
-    /// The first of `servers`, with the key as that gets it.
+    /// The key as `pool` gets it, and its first server there, unless the pool has none yet.
     #[serde(skip)]
-    pub home: Option<Location>,
+    pub stored: Key,
+    #[serde(skip)]
+    pub home: Option<ServerId>,
     #[serde(skip)]
     pub inspection: Option<Inspection>,
 }
@@ -101,7 +103,7 @@ impl Explanation {
 
     pub(super) fn arrive(&mut self, pool: &str, server: &Arc<Health>, key: &Key) {
         self.reach(pool, Some(server.address.clone()));
-        self.home.get_or_insert_with(|| Location { server: server.id, key: Arc::from(&key[..]) });
+        self.home = self.home.or((self.pool.as_deref() == Some(pool)).then_some(server.id));
         if let Some(inspection) = self.inspection.as_mut().filter(|_| key.fits()) {
             inspection.add(pool, server, key);
         }
@@ -132,6 +134,9 @@ impl Node {
         if explanation.depth < MAX_DEPTH && explanation.path.len() < MOST_STEPS {
             explanation.path.push(self.route.describe());
             explanation.places.push((explanation.depth, explanation.servers.len()));
+            if explanation.pool.is_none() {
+                explanation.stored = request.key.clone();
+            }
             explanation.depth += 1;
             self.route.explain(request, explanation);
             explanation.depth -= 1;

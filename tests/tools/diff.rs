@@ -41,6 +41,16 @@ fn keys_that_change_pool_or_name_move() {
 }
 
 #[test]
+fn so_do_those_put_in_a_namespace_or_taken_from_a_pool_with_no_members_yet() {
+    assert_says(&of_scripts("pools.a", "route.namespace { pools.a }"), &["all keys: 100.0% move"]);
+    let found = "pools.x.discover = 'dns+x:1'\npools.y.discover = 'dns+y:1'";
+    for new in ["pools.y", "route.rewrite { pools.x, prepend = 'v2:' }"] {
+        let [old, new] = ["pools.x", new].map(|it| format!("route.failover {{ {it}, pools.b }}"));
+        assert_says(&diff((&old, found), (&new, found), &[]), &["all keys: 100.0% move"]);
+    }
+}
+
+#[test]
 fn a_new_path_to_the_same_place_is_shown_and_moves_nothing() {
     let guarded = of_scripts("pools.a", "route.failover { pools.a, pools.b }");
     assert_says(&guarded, &["all keys: 0.0% move", "+ failover > pool a > pool b"]);

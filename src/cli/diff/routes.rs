@@ -56,7 +56,8 @@ impl Comparison {
         let (prefixes, mut lines) = (self.prefixes(), Vec::new());
         let each = (SAMPLE / (prefixes.len() * self.ways.len())).clamp(KEYS_EACH.0, KEYS_EACH.1);
         for prefix in &prefixes {
-            let key = |number| Key::concat(&[prefix, format!("~{number}").as_bytes()]);
+            // With the usual separators, so that a namespace takes it for one of its own.
+            let key = |number| Key::concat(&[prefix, format!("~{number}:a/b.c_d-e").as_bytes()]);
             let name = match (prefix.is_empty(), prefixes.len()) {
                 (true, 1) => "all keys".into(),
                 (true, _) => "keys with no listed prefix".into(),
@@ -159,12 +160,12 @@ impl Comparison {
 /// Whether the first place that a read would look in is another. Unless it is `by_server`, a move
 /// within a pool is left to that pool's own line.
 fn has_moved(old: &Explanation, new: &Explanation, by_server: bool) -> bool {
-    match (&old.home, &new.home) {
-        (Some(from), Some(to)) => {
-            from.key != to.key || (from.server != to.server && (by_server || old.pool != new.pool))
+    let is_renamed = old.pool.is_some() && old.stored != new.stored;
+    is_renamed
+        || match old.home.zip(new.home) {
+            Some((from, to)) => from != to && (by_server || old.pool != new.pool),
+            None => old.pool != new.pool,
         }
-        _ => old.pool != new.pool,
-    }
 }
 
 /// A function's step is left without its place, which differs between any two files.
