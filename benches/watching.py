@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--workloads", type=names(list(WORKLOADS)), default=["fanin", "pipeline", "multiget"])
     parser.add_argument("--direct", action="store_true", help="serve from the embedded store")
     args = parser.parse_args()
-    runs = {"before": (args.before.resolve(), None)} if args.before else {}
+    runs: dict[str, tuple[Path, str | None]] = {"before": (args.before.resolve(), None)} if args.before else {}
     runs |= {name: (args.binary.resolve(), name if name in TOOLS else None) for name in ["unwatched", *args.tools]}
     results = {}
     print(f"{'workload':12}{'run':12}{'CPU us/req':>11}{'ratio':>8}")

@@ -36,20 +36,18 @@ fn it_describes_an_item_and_leaves_it_unread() {
 }
 
 #[test]
-fn it_saves_no_item_from_eviction() {
-    let server = Memcached::on(free_port(), &["-m", "4", "-o", "no_lru_maintainer"]);
-    let embedded = EMBEDDED.replace("16MiB", "4MiB");
-    for config in [pool("main", &[server.address()]), embedded] {
+fn unlike_a_read_it_saves_no_item_from_eviction() {
+    let server = Memcached::on(free_port(), &["-m", "4"]);
+    for config in [pool("main", &[server.address()]), EMBEDDED.replace("16MiB", "4MiB")] {
         let proxy = Proxy::start(&config, "");
-        let (mut client, value, mut fillers) = (proxy.client(), [b'v'; 8000], 0);
-        client.set("looked-at", value);
+        let (mut client, value, mut fillers) = (proxy.client(), [b'v'; 8000], 0..);
+        ["read", "looked-at"].into_iter().for_each(|key| _ = client.set(key, value));
         wait_until("it is evicted", || {
-            (fillers..fillers + 40)
-                .for_each(|number| _ = client.set(&format!("filler{number}"), value));
-            fillers += 40;
+            (0..3).for_each(|_| assert!(client.get("read").is_some()));
+            fillers.by_ref().take(20).for_each(|it| _ = client.set(&format!("filler{it}"), value));
             inspect(&proxy, "looked-at")["verdict"] == "absent"
         });
-        assert!(fillers < 1500, "{fillers}");
+        assert!(client.get("read").is_some() && fillers.start < 1500, "{fillers:?}");
     }
 }
 

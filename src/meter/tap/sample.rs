@@ -1,8 +1,8 @@
 //! Picks the requests that `top` counts, so that its cost hardly grows with the traffic.
 //!
-//! Requests fall into classes: one for errors, and one for each power of two of size. In each second
-//! a class starts with every request, and halves its rate after each [`STEP`] samples. So light
-//! traffic is counted exactly, and a rare huge value is seen however many small ones surround it.
+//! Requests fall into classes by the power of two of their size, with errors apart. In each second a
+//! class starts with every request, and halves its rate after each [`STEP`] samples. So light traffic
+//! is counted exactly, and a rare huge value is seen however many small ones surround it.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::clock::Time;
 use crate::meter::Outcome;
 
 pub const STEP: u32 = 512;
-const CLASSES: usize = 34;
+const SIZES: usize = 33;
 
 #[derive(Default)]
 struct Class {
@@ -22,7 +22,7 @@ struct Class {
 }
 
 pub struct Sample {
-    classes: [Class; CLASSES],
+    classes: [Class; 2 * SIZES],
     until: Cell<Time>,
     random: RefCell<fastrand::Rng>,
 }
@@ -54,7 +54,7 @@ impl Sample {
     #[inline(always)]
     pub fn weigh(&self, size: usize, outcome: Outcome) -> u32 {
         let by_size = (size as u32).leading_zeros() as usize;
-        let class = &self.classes[if outcome == Outcome::Error { CLASSES - 1 } else { by_size }];
+        let class = &self.classes[2 * by_size + usize::from(outcome == Outcome::Error)];
         match class.left.get().checked_sub(1) {
             Some(left) => {
                 class.left.set(left);

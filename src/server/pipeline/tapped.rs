@@ -18,8 +18,8 @@ pub(super) fn pass(
     server: Option<&Rc<Server>>,
     turn: &Turn<'_>,
 ) {
-    // These were passed when the value was refused, and when it was first read.
-    if slot.form.is_too_large() || slot.is_repeat {
+    // It was passed when it was refused, while its size was known.
+    if slot.form.is_too_large() {
         return;
     }
     let (request, micros) = (&slot.request, turn.now.micros_since(slot.started));
