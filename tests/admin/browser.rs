@@ -114,6 +114,19 @@ impl Browser {
         self.act(selector, "click", json!({}));
     }
 
+    /// Moves the mouse over the element.
+    pub fn point_at(&self, selector: &str) {
+        self.evaluate(&format!(
+            "document.querySelector({selector:?}).scrollIntoView({{ block: 'nearest' }})"
+        ));
+        let step =
+            json!({ "type": "pointerMove", "origin": self.element(selector), "x": 0, "y": 0 });
+        self.post(
+            "/actions",
+            json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": [step] }] }),
+        );
+    }
+
     #[track_caller]
     pub fn post(&self, path: &str, body: Value) -> Value {
         let (mut client, body) = (Client::connect(self.port), body.to_string());

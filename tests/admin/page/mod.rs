@@ -1,5 +1,6 @@
 //! The status page in a real browser. Each test does much, because starting Chromium is costly.
 
+mod explain;
 mod problems;
 
 use serde_json::json;
