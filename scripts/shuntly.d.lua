@@ -118,8 +118,8 @@ function route.hash(options) end
 ---@return Route
 function route.failover(options) end
 
----Keeps a copy on each route.
----@param options { [integer]: Route, min_writes: integer?, repair: boolean? }
+---Keeps a copy on each route. `hedge` is "auto", "off" or a delay such as "5ms".
+---@param options { [integer]: Route, min_writes: integer?, repair: boolean?, hedge: (string|number)?, spread_reads: boolean? }
 ---@return Route
 function route.replicate(options) end
 

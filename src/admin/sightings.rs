@@ -62,6 +62,7 @@ impl Sighting {
             _ if !health.is_up() => "down",
             _ if matches!(**endpoint, Endpoint::Embedded(_)) => "up",
             _ if is_failing => "failing",
+            _ if health.is_slow() => "slow",
             None => "unreached",
             _ if health.counts.received_at_hang_up.load(Relaxed) == self.answered.total => {
                 "hung_up"

@@ -123,6 +123,7 @@ fn server(member: &Member, Servers { replies, sightings, now }: &Servers<'_>) ->
         "name": member.name,
         "zone": member.zone,
         "up": health.is_up(),
+        "slow": health.is_slow(),
         "state": seen.state(member, *now),
         "answered_seconds_ago": ago(seen.answered.at),
         "requests": health.counts.requests.load(Relaxed),

@@ -12,9 +12,9 @@ use serde::{Deserialize, Deserializer};
 use super::values::{Admin, Network, Prefixes, Size, Span, Text, millis};
 use crate::logging::{Format, Level};
 use crate::net::Address;
-use crate::pool::Rejoin;
 use crate::pool::discovery::{Label, Source};
 use crate::pool::placement::{Hash, Scheme, Variant};
+use crate::pool::{Hedge, Rejoin};
 use crate::units::MIB;
 
 #[derive(Default, Deserialize)]
@@ -138,6 +138,9 @@ pub struct Pool {
     pub replicas: usize,
     pub min_writes: usize,
     pub repair: bool,
+    pub hedge: Text<Hedge>,
+    pub spread_reads: bool,
+    pub down_if_slow: bool,
     pub zone: Option<String>,
     pub warm_for: Text<Span>,
     pub timeout: Text<Span>,
@@ -174,6 +177,9 @@ impl Default for Pool {
             replicas: 1,
             min_writes: 1,
             repair: false,
+            hedge: Text(Hedge::Auto),
+            spread_reads: false,
+            down_if_slow: false,
             zone: None,
             warm_for: millis(0),
             timeout: millis(1000),

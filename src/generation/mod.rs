@@ -19,7 +19,7 @@ use crate::clock::Time;
 use crate::config::Config;
 use crate::pool::discovery::Found;
 use crate::pool::fleet::Panel;
-use crate::pool::{Health, Host, Policy, Pool};
+use crate::pool::{Health, Host, Peers, Policy, Pool};
 use crate::route::{Outline, ProxyState, WorkerState};
 use crate::store::Store;
 use crate::units::MIB;
@@ -42,6 +42,8 @@ pub struct Generation {
     pub aliased: bool,
     /// Which servers witness for which.
     pub panels: Vec<Panel>,
+    /// Which servers are compared with which.
+    pub peers: Vec<Peers>,
     pub outline: Option<Outline>,
     pub warnings: Vec<String>,
     /// The `embedded` keys whose pools kept a store with other settings.
@@ -79,6 +81,7 @@ impl Generation {
             aliased: builder.is_aliased(),
             servers: builder.servers.into_values().collect(),
             panels: Vec::new(),
+            peers: Vec::new(),
             outline: None,
             warnings,
             unresized: builder.unresized,
@@ -88,8 +91,9 @@ impl Generation {
         generation.outline = routes.outline();
         if backing == Backing::Real {
             let joined = routes.joined_pools();
-            generation.panels =
-                Panel::all(&generation.pools, |one, other| joined.contains(&(one, other)));
+            let are_joined = |one: &str, other: &str| joined.contains(&(one, other));
+            generation.panels = Panel::all(&generation.pools, are_joined);
+            generation.peers = Peers::all(&generation.pools, are_joined);
         }
         generation.warnings.extend(routes.warnings());
         generation.buffer_memory = buffer_memory(&generation.config, routes.all.max_value)?;

@@ -106,6 +106,8 @@ impl<'a> PoolBuilder<'a> {
             replicas: settings.replicas,
             min_writes: settings.min_writes,
             repair: settings.repair,
+            hedge: settings.hedge.0,
+            spread_reads: settings.spread_reads,
             warm_for,
             discover_grace,
             layouts,
@@ -199,6 +201,7 @@ impl<'a> PoolBuilder<'a> {
         policy.probe_interval = policy.probe_interval.min(own.probe_interval);
         policy.missed_writes = policy.missed_writes.max(own.missed_writes);
         policy.rejoin = policy.rejoin.max(own.rejoin);
+        policy.down_if_slow &= own.down_if_slow;
     }
 }
 
@@ -216,6 +219,7 @@ fn policy(config: &config::Pool, endpoint: &Arc<Endpoint>) -> Policy {
         probe_interval: config.settings.probe_interval.duration(),
         missed_writes: config.settings.missed_writes,
         rejoin: config.settings.rejoin,
+        down_if_slow: config.settings.down_if_slow,
     }
 }
 

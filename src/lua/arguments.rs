@@ -129,7 +129,8 @@ impl Arguments {
         self.measure(name, "", |text| units::size(text, 1))
     }
 
-    fn measure<T>(
+    /// A string, or a number in `unit`.
+    pub fn measure<T>(
         &self,
         name: &str,
         unit: &str,

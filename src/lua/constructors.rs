@@ -155,14 +155,20 @@ fn failover(call: &Call<'_>) -> Made {
 }
 
 fn replicate(call: &Call<'_>) -> Made {
-    let arguments = call.arguments(&["min_writes", "repair"])?;
+    let arguments = call.arguments(&["min_writes", "repair", "hedge", "spread_reads"])?;
     let copies = arguments.several()?;
     let min_writes = arguments
         .number("min_writes", 1.0, copies.len() as f64)?
         .map_or(1, |it| it.ceil() as usize);
-    let rules =
-        Rules { min_writes, repair: arguments.flag("repair")?, zone: call.builder.zone.clone() };
-    call.marking_tokens().add(Replicate { copies, rules })
+    let hedge = arguments.measure("hedge", "s", str::parse)?.unwrap_or_default();
+    let rules = Rules {
+        min_writes,
+        repair: arguments.flag("repair")?,
+        zone: call.builder.zone.clone(),
+        hedge,
+        spread: arguments.flag("spread_reads")?.then_some(call.builder.worker.proxy.id),
+    };
+    call.marking_tokens().add(Replicate::new(copies, rules))
 }
 
 fn warm(call: &Call<'_>) -> Made {

@@ -3,6 +3,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use fastrand::Rng;
 use parking_lot::{Mutex, MutexGuard};
@@ -19,6 +20,7 @@ pub struct Host {
     pub meters: Meters,
     pub directory: Directory,
     pub fleet: Fleet,
+    pub(super) has_slow: AtomicBool,
     pub(super) network: Box<dyn Network>,
     random: Mutex<Rng>,
     /// Seeds the stores' hash and the mask. It is apart from the random numbers, which servers see.
@@ -29,14 +31,20 @@ impl Host {
     /// The same arguments give the same behaviour.
     pub fn new(clock: Clock, seed: u64, network: Box<dyn Network>) -> Self {
         let random = Mutex::new(Rng::with_seed(seed));
-        let (meters, directory, fleet) = Default::default();
-        Self { clock, meters, directory, fleet, network, random, secret: seed }
+        let (meters, directory, fleet, has_slow) = Default::default();
+        Self { clock, meters, directory, fleet, has_slow, network, random, secret: seed }
     }
 
     /// This machine.
     pub fn real() -> Self {
         let [seed, secret] = [0, 1].map(|it| RandomState::new().hash_one(it));
         Self { secret, ..Self::new(Clock::real(), seed, Box::new(Sockets)) }
+    }
+
+    /// Whether any of its servers is slow. While none is, the plain path does not ask which.
+    #[inline]
+    pub fn has_slow(&self) -> bool {
+        self.has_slow.load(Relaxed)
     }
 
     pub fn random(&self) -> MutexGuard<'_, Rng> {

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
+use std::rc::Rc;
 use std::task::{Poll, Waker};
 
 use crate::protocol::Reply;
@@ -10,6 +11,8 @@ use crate::protocol::Reply;
 pub struct Mailbox {
     /// Each reply comes with the number that its request was sent under.
     replies: RefCell<Vec<(u32, Reply)>>,
+    /// Reads that are overdue, each with the mailbox that its reply goes to instead.
+    overdue: RefCell<Vec<(u32, Rc<Self>)>>,
     waker: Cell<Option<Waker>>,
 }
 
@@ -18,6 +21,16 @@ impl Mailbox {
     pub fn post(&self, number: u32, reply: Reply) {
         self.replies.borrow_mut().push((number, reply));
         self.wake();
+    }
+
+    pub(super) fn post_overdue(&self, number: u32, instead: Rc<Self>) {
+        self.overdue.borrow_mut().push((number, instead));
+        self.wake();
+    }
+
+    #[inline]
+    pub fn take_overdue(&self) -> Option<(u32, Rc<Self>)> {
+        self.overdue.borrow_mut().pop()
     }
 
     #[inline]

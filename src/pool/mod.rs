@@ -16,6 +16,7 @@ mod health;
 mod host;
 mod identity;
 mod keeper;
+mod late;
 mod linger;
 mod link;
 mod mailbox;
@@ -39,11 +40,13 @@ pub use health::{Health, Policy, Rejoin};
 pub use host::Host;
 pub use identity::{Location, ServerId};
 pub use keeper::{keep, tend};
+pub use late::{LateWrite, Written};
+pub use link::Lookout;
 pub use mailbox::Mailbox;
 pub use resolver::Resolver;
 pub use server::Server;
 pub use servers::Servers;
-pub use survey::Survey;
+pub use survey::{Hedge, Peers, Survey};
 
 use self::fleet::{Description, LayoutId, Layouts};
 use self::placement::Placement;
@@ -99,6 +102,8 @@ pub struct Pool {
     pub replicas: usize,
     pub min_writes: usize,
     pub repair: bool,
+    pub hedge: Hedge,
+    pub spread_reads: bool,
     pub warm_for: Duration,
     /// Zero unless its members are discovered.
     pub discover_grace: Duration,

@@ -1,5 +1,6 @@
 //! One thread's way to reach one server, remote or embedded.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
 use std::ops::RangeInclusive;
@@ -12,9 +13,9 @@ use futures_util::future::{join, join_all};
 
 use super::embedded::{Lent, Local};
 use super::fleet::LASTS;
-use super::health::Standing;
+use super::health::{Standing, Wire};
 use super::linger::Linger;
-use super::link::{Link, Purpose};
+use super::link::{Link, Lookout, Purpose};
 use super::patience::within;
 use super::{Endpoint, Health, Mailbox, Remote};
 use crate::clock::{Clock, Time};
@@ -27,6 +28,13 @@ pub struct Server {
     pub health: Arc<Health>,
     endpoint: Arc<Endpoint>,
     way: Way,
+}
+
+/// Where a call's reply arrives, and the connection that its request is on meanwhile.
+#[derive(Default)]
+pub(super) struct Outgoing {
+    pub mailbox: Rc<Mailbox>,
+    pub wire: Cell<Option<Wire>>,
 }
 
 enum Way {
@@ -117,6 +125,21 @@ impl Server {
         }
     }
 
+    /// Has the read that has just been sent reported to its mailbox, should it take this long.
+    #[inline]
+    pub fn report_after(&self, delay: Duration, key: &Key, lookout: &Rc<Lookout>) {
+        self.link(key).inspect(|link| lookout.mind(link, delay));
+    }
+
+    pub(super) fn is_pausing(&self, key: &Key) -> bool {
+        self.link(key).is_some_and(Link::is_pausing)
+    }
+
+    /// Whether a write that is sent now is sure to land after the key's late writes.
+    pub(super) fn keeps_order(&self, key: &Key) -> bool {
+        self.health.keeps_order(key.hash(), self.link(key).map(Link::wire))
+    }
+
     /// If the key's connection is full, returns true and wakes the mailbox when there is room.
     #[inline(always)]
     pub fn pauses(&self, key: &Key, mailbox: &Rc<Mailbox>) -> bool {
@@ -130,11 +153,21 @@ impl Server {
     }
 
     pub(super) async fn exchange(&self, request: &Request) -> Reply {
-        let mailbox = Rc::default();
-        match self.send(request, &mailbox, 0, self.clock().now()) {
+        self.exchange_by(&Outgoing::default(), request).await
+    }
+
+    async fn exchange_by(&self, outgoing: &Outgoing, request: &Request) -> Reply {
+        let reply = match self.send_by(outgoing, request) {
             Some(reply) => reply,
-            None => mailbox.next().await.1,
-        }
+            None => outgoing.mailbox.next().await.1,
+        };
+        outgoing.wire.set(None);
+        reply
+    }
+
+    pub(super) fn send_by(&self, outgoing: &Outgoing, request: &Request) -> Option<Reply> {
+        outgoing.wire.set(self.link(&request.key).map(Link::wire));
+        self.send(request, &outgoing.mailbox, 0, self.clock().now())
     }
 
     /// A connection that was closed while idle gets a second try, where that is safe.
@@ -168,29 +201,44 @@ impl Server {
     /// Sends the request if the server may be trusted with its key. With `since`, that takes a
     /// reading of the fleet's boards that began no earlier.
     pub async fn call(&self, request: &Request, since: Option<Time>) -> Reply {
+        self.call_by(&Outgoing::default(), request, since).await
+    }
+
+    pub(super) async fn call_by(
+        &self,
+        outgoing: &Outgoing,
+        request: &Request,
+        since: Option<Time>,
+    ) -> Reply {
         let now = self.clock().now();
         if (since.is_none() && self.health.is_cleared(now)) || !self.health.is_up() {
-            return self.call_cleared(request).await;
+            return self.call_cleared(outgoing, request).await;
         }
-        Box::pin(self.call_uncleared(request, now, since)).await
+        Box::pin(self.call_uncleared(outgoing, request, now, since)).await
     }
 
     /// A request that may be repeated leaves beside the reading, and again if that brings news.
-    async fn call_uncleared(&self, request: &Request, now: Time, since: Option<Time>) -> Reply {
+    async fn call_uncleared(
+        &self,
+        outgoing: &Outgoing,
+        request: &Request,
+        now: Time,
+        since: Option<Time>,
+    ) -> Reply {
         let before = self.health.clearance.state();
         let began = since.map_or(now, |since| since + LASTS);
         let is_cleared = self.health.await_clearance(began, self.endpoint.patience());
         if !request.is_repeatable() || before.has_notice || since.is_some() {
             return match is_cleared.await {
-                true => self.call_cleared(request).await,
+                true => self.call_cleared(outgoing, request).await,
                 false => Reply::failed(Cause::Down, false),
             };
         }
-        match join(is_cleared, self.call_cleared(request)).await {
+        match join(is_cleared, self.call_cleared(outgoing, request)).await {
             (_, first) if first.is_failed() => first,
             (false, _) => Reply::failed(Cause::Down, true),
             (true, first) if self.health.clearance.state().news == before.news => first,
-            (true, first) => match self.call_cleared(request).await {
+            (true, first) => match self.call_cleared(outgoing, request).await {
                 again if again.is_failed() => Reply { sent: true, ..again },
                 // The first has had these effects already.
                 again if again.is_miss() && request.command == Command::Delete => first,
@@ -202,11 +250,19 @@ impl Server {
         }
     }
 
-    async fn call_cleared(&self, request: &Request) -> Reply {
-        if self.link(&request.key).is_some_and(Link::is_pausing) {
+    async fn call_cleared(&self, outgoing: &Outgoing, request: &Request) -> Reply {
+        if self.is_pausing(&request.key) {
             Box::pin(self.wait_for_room(&request.key)).await;
         }
-        match self.health.standing(&request.key) {
+        let mut standing = self.health.standing(&request.key);
+        if standing == Standing::Late && Box::pin(self.outwait_late(request)).await {
+            // Any that is late now overlaps this request.
+            standing = match self.health.standing(&request.key) {
+                Standing::Late => Standing::Clear,
+                standing => standing,
+            };
+        }
+        match standing {
             Standing::Clear => {}
             // It may be on its way down, and another copy may have the item.
             Standing::Owed if request.is_read() && self.health.is_suspect() => {
@@ -217,7 +273,17 @@ impl Server {
             Standing::Owed if self.settled(&request.key).await => {}
             _ => return Reply::failed(Cause::Down, false),
         }
-        self.exchange(request).await
+        self.exchange_by(outgoing, request).await
+    }
+
+    /// A blind write need only land after the key's late writes. Anything else must know that the
+    /// server has taken them.
+    async fn outwait_late(&self, request: &Request) -> bool {
+        let (key, patience) = (&request.key, self.endpoint.patience());
+        match request.is_repeatable() && !request.command.retrieves() {
+            true => self.health.until(patience, || self.keeps_order(key)).await,
+            false => self.health.outwait_late(Some(key.hash()), 2 * patience).await,
+        }
     }
 
     /// The pause that a client makes on the plain path. If it is in vain, the queue has the last word.
@@ -240,7 +306,7 @@ impl Server {
                     // As behind another proxy, one of whose own servers is gone.
                     Standing::Owed if self.health.refusals(key) != refusals => return false,
                     Standing::Owed => self.health.hurry(key),
-                    standing => return standing == Standing::Clear,
+                    standing => return standing != Standing::Unavailable,
                 }
                 settled.await;
             }
@@ -265,7 +331,9 @@ impl Server {
     /// A server that misses the flush gets it before it serves again, unless it refused.
     async fn flush(&self, delay: i32) -> Reply {
         let at = self.due(delay);
-        let reply = match self.health.is_up() {
+        // The flush has another connection, so a late write could land after it.
+        let is_in_order = self.health.outwait_late(None, 2 * self.endpoint.patience());
+        let reply = match self.health.is_up() && is_in_order.await {
             true => self.exchange_flush(delay).await,
             false => Reply::failed(Cause::Down, false),
         };

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use super::changes::Sources;
 use super::overlap::Begun;
+use super::quorum::Seat;
 use super::{Leaf, MAX_DEPTH, ProxyState, WorkerState};
 use crate::clock::Time;
 use crate::meter::{Event, Meter};
 use crate::pool::fleet::Receipt;
-use crate::pool::{Host, Location, Server, ServerId};
+use crate::pool::{Host, Location, Mailbox, Server, ServerId};
 use crate::protocol::{Key, Reply, Request};
 
 /// Stops a script that sends without end, or a tree that fans out at every level.
@@ -36,6 +37,19 @@ pub struct Replay {
     /// As the server got it.
     pub request: Request,
     pub reply: Reply,
+    /// Set for a read that is overdue. `reply` means nothing, and the real one will arrive here.
+    pub awaited: Option<Rc<Mailbox>>,
+}
+
+impl Replay {
+    pub async fn into_reply(self, context: &Context) -> Reply {
+        let Some(mailbox) = self.awaited else { return self.reply };
+        let (_, mut reply) = mailbox.next().await;
+        let micros = context.now().micros_since(context.journey.started);
+        self.leaf.received(&self.request, &mut reply, micros);
+        context.journey.note_wait(&self.leaf.server, &reply, micros);
+        reply
+    }
 }
 
 /// The part that all branches of one request share.
@@ -47,6 +61,8 @@ pub struct Journey {
     pub meter: Cell<Option<Rc<Arc<Meter>>>>,
     /// The client's request was admitted before, and its reply dropped for lack of room.
     pub is_repeat: Cell<bool>,
+    /// The plain path has found the read overdue, and has paid for its hedge.
+    pub is_overdue: Cell<bool>,
     /// A function has sent a write, so it must not run again.
     pub is_final: Cell<bool>,
     /// A lease is deciding whether this client recomputes, so no other may share its answer.
@@ -102,6 +118,8 @@ pub struct Context {
     pub(super) is_aside: bool,
     /// Set while the reply is on its way into a near copy.
     pub(super) sources: Option<Rc<Sources>>,
+    /// Set for one copy of a write that need not wait for all.
+    pub(super) seat: Option<Seat>,
     trail: Option<Rc<Trail>>,
     depth: usize,
 }
@@ -114,6 +132,7 @@ impl Context {
             started,
             meter: Cell::default(),
             is_repeat: Cell::default(),
+            is_overdue: Cell::default(),
             is_final: Cell::default(),
             contends: Cell::default(),
             receipt: Cell::default(),
@@ -129,6 +148,7 @@ impl Context {
             begun: Begun::default(),
             is_aside: false,
             sources: None,
+            seat: None,
             trail: None,
             depth: 0,
         }
@@ -185,13 +205,12 @@ impl Context {
         self.journey.replay.borrow().is_some()
     }
 
-    pub(super) fn replayed(&self, leaf: &Leaf, request: &Request) -> Option<Reply> {
-        let same = self.journey.replay.borrow_mut().take_if(|replay| {
+    pub(super) fn replayed(&self, leaf: &Leaf, request: &Request) -> Option<Box<Replay>> {
+        self.journey.replay.borrow_mut().take_if(|replay| {
             std::ptr::eq(&*replay.leaf, leaf)
                 && replay.request.command == request.command
                 && replay.request.key == request.key
-        });
-        same.map(|replay| replay.reply)
+        })
     }
 
     pub(super) fn descend(&self) -> Option<Self> {
@@ -207,9 +226,13 @@ impl Context {
         Self { trail: Some(Rc::new(trail)), ..self.clone() }
     }
 
+    pub(super) fn seated(&self, seat: Option<Seat>) -> Self {
+        Self { seat, ..self.clone() }
+    }
+
     /// For a route's own requests, which are neither the client's write nor a part of its reply.
     pub(super) fn aside(&self) -> Self {
-        Self { trail: None, sources: None, is_aside: true, ..self.clone() }
+        Self { trail: None, sources: None, seat: None, is_aside: true, ..self.clone() }
     }
 
     /// For a request that is a part of `other`'s reply after all.

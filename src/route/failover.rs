@@ -39,7 +39,8 @@ impl Failover {
     }
 
     async fn write(&self, request: &Request, context: &Context) -> Reply {
-        let context = &context.tracing();
+        // A write that is late, and then fails, could not be given to a stand-in any more.
+        let context = &context.tracing().seated(None);
         let (index, mut reply) = self.ask(request, context).await;
         // A write that failed may still have left its value at a stand-in.
         let left_behind = index > 0 && reply.is_failed() && !context.written().is_empty();

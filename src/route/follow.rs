@@ -8,7 +8,8 @@ use futures_util::future::join;
 
 use super::pool::{Site, arrange};
 use super::{
-    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, unlabelled,
+    Answer, Context, Explanation, Invalidation, Node, Origin, Outlook, Plan, Route, Traits, Walk,
+    unlabelled,
 };
 use crate::pool::Pool;
 use crate::pool::fleet::Layouts;
@@ -115,6 +116,10 @@ impl Route for Following {
         }
         let current = self.current();
         current.route.plan(&current, request, walk)
+    }
+
+    fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {
+        self.current().route.outlook(request, origin)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

@@ -2,14 +2,17 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk};
+use super::{
+    Answer, Context, Explanation, Invalidation, Node, Origin, Outlook, Plan, Route, Traits, Walk,
+};
 use crate::clock::Time;
 use crate::meter::{Meter, Outcome};
-use crate::pool::{Location, Mailbox, Server};
-use crate::protocol::{BAD_FORMAT, Cause, Command, Key, Reply, Request};
+use crate::pool::{Location, Mailbox, Server, Written};
+use crate::protocol::{BAD_FORMAT, Cause, Command, Effect, Key, Reply, Request};
 
 const RESERVED: &str = "CLIENT_ERROR keys that start with shuntly:b1: are reserved";
 
@@ -70,6 +73,12 @@ impl Leaf {
         self.meter.record(Outcome::of(request, reply), micros);
     }
 
+    /// When a read is overdue, under `hedge = "auto"`.
+    #[inline]
+    pub(super) fn overdue(&self) -> Option<Duration> {
+        (!self.server.is_local()).then(|| self.server.health.waits().read)
+    }
+
     /// Notes a failed write, after which the server must not go on serving the item.
     pub fn failed(&self, request: &Request, context: &Context) {
         if request.supersedes() {
@@ -85,10 +94,21 @@ impl Leaf {
     async fn ask(&self, request: &Request, context: &Context) -> Reply {
         let started = context.now();
         let unmarked = self.is_marked(request).then(|| self.unmarked(request));
-        let mut reply = self
-            .server
-            .call(unmarked.as_ref().unwrap_or(request), context.journey.since.get())
-            .await;
+        let (sent, since) = (unmarked.as_ref().unwrap_or(request), context.journey.since.get());
+        let mut reply = match context.seat.as_ref().filter(|_| sent.effect() == Effect::Overwrite) {
+            None => self.server.call(sent, since).await,
+            Some(seat) => {
+                let excused = seat.excuse(&self.server.health);
+                match Box::pin(self.server.write_until(sent, since, excused)).await {
+                    Written::Answered(reply) => reply,
+                    // Routes on the way go on as if it had been taken, and the quorum knows better.
+                    Written::Late(write) => {
+                        seat.leave_late(write, sent, context);
+                        Reply::default()
+                    }
+                }
+            }
+        };
         let micros = context.now().micros_since(started);
         self.received(request, &mut reply, micros);
         context.journey.note_wait(&self.server, &reply, micros);
@@ -98,7 +118,7 @@ impl Leaf {
     /// The server's reply, after any second try that is safe.
     async fn obtain(&self, request: &Request, context: &Context) -> Reply {
         let mut reply = match context.replayed(self, request) {
-            Some(reply) => reply,
+            Some(replay) => replay.into_reply(context).await,
             None => self.ask(request, context).await,
         };
         // The server may just have closed an idle connection, or been restarted.
@@ -201,6 +221,14 @@ impl Route for Rc<Leaf> {
         match health.serves(key) && health.is_cleared(walk.now) && self.takes(key) {
             true => Plan::Send { leaf: self.clone(), fallback: this.clone() },
             false => Plan::call(this),
+        }
+    }
+
+    fn outlook(&self, request: &Request, _: &Origin) -> Outlook {
+        let health = &self.server.health;
+        Outlook {
+            is_slow: health.is_slow() || health.is_late_with(&request.key),
+            overdue: self.overdue(),
         }
     }
 

@@ -16,6 +16,7 @@ pub mod fixed;
 mod flight;
 mod follow;
 pub mod hash;
+mod hedge;
 pub mod inspection;
 mod invalidation;
 mod leaf;
@@ -27,6 +28,7 @@ mod overlap;
 mod plan;
 pub mod pool;
 pub mod prefix;
+mod quorum;
 mod recheck;
 pub mod replicate;
 pub mod rewrite;
@@ -48,6 +50,7 @@ use std::sync::Arc;
 pub use context::{Context, Journey, Origin, Replay};
 pub use explain::{Explanation, Outline};
 use futures_util::future::{LocalBoxFuture, join_all};
+pub use hedge::Outlook;
 pub use invalidation::Invalidation;
 pub use leaf::Leaf;
 pub use plan::{Branch, Called, Plan, Terms, Walk};
@@ -81,6 +84,13 @@ pub trait Route {
     /// The child that takes the request unchanged, if all that this route does is to choose it.
     fn choice(&self, _request: &Request, _origin: &Origin) -> Option<&Rc<Node>> {
         None
+    }
+
+    /// What can be expected of a read of the request's key: by default, down the first branch.
+    fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {
+        let first = || self.branches().first().map(|(_, child)| *child);
+        let child = self.choice(request, origin).or_else(first);
+        child.map(|it| it.route.outlook(request, origin)).unwrap_or_default()
     }
 
     /// Whether a reply on the plain path needs nothing more from this route. Asked only of a
@@ -138,8 +148,8 @@ pub struct Traits {
     pub keeps_copies: bool,
     /// It has servers that other proxies may write to; see `share_missed_writes`.
     pub is_shared: bool,
-    /// A plain read may go to a copy in the proxy's zone, and not to the authority.
-    pub reads_by_zone: bool,
+    /// A plain read may go to another copy than the authority.
+    pub reads_any_copy: bool,
     /// Its children can stand in for one another. This one is not inherited.
     pub joins: bool,
     /// It has more than one server to try. This one is not inherited.
@@ -156,7 +166,7 @@ impl Traits {
         self.forks |= other.forks;
         self.renames |= other.renames;
         self.fills |= other.fills;
-        self.reads_by_zone |= other.reads_by_zone;
+        self.reads_any_copy |= other.reads_any_copy;
         self.is_shared |= other.is_shared;
         self.keeps_copies |= other.keeps_copies;
     }

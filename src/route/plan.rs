@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Answer, Context, Leaf, MAX_DEPTH, Node, Origin, WorkerState};
 use crate::clock::Time;
@@ -99,13 +100,15 @@ pub struct Walk<'a> {
     pub terms: Option<Box<Terms>>,
     /// A near copy, kept here so that `Plan` stays small and a hit allocates nothing.
     pub reply: Option<Reply>,
+    /// How long the server may take before the fallback is called to hedge.
+    pub hedge: Option<Duration>,
     depth: usize,
 }
 
 impl<'a> Walk<'a> {
     #[inline]
     pub fn new(worker: &'a WorkerState, origin: &'a Rc<Origin>, now: Time) -> Self {
-        Self { worker, origin, now, meter: None, terms: None, reply: None, depth: 0 }
+        Self { worker, origin, now, meter: None, terms: None, reply: None, hedge: None, depth: 0 }
     }
 
     fn terms(&mut self) -> &mut Terms {

@@ -8,8 +8,8 @@ use super::follow::{Fading, Following};
 use super::replicate::{self, Rules};
 use super::warm::Warm;
 use super::{
-    Answer, Context, Explanation, Invalidation, Leaf, Node, Plan, Route, Traits, Walk, WorkerState,
-    unlabelled,
+    Answer, Context, Explanation, Invalidation, Leaf, Node, Origin, Outlook, Plan, Route, Traits,
+    Walk, WorkerState, unlabelled,
 };
 use crate::meter::Counter;
 use crate::pool::fleet::Other;
@@ -100,8 +100,13 @@ impl Placed {
             })
         }));
         site.reached.extend(leaves.iter().map(|leaf| leaf.server.clone()));
-        let rules =
-            Rules { min_writes: pool.min_writes, repair: pool.repair, zone: site.zone.clone() };
+        let rules = Rules {
+            min_writes: pool.min_writes,
+            repair: pool.repair,
+            zone: site.zone.clone(),
+            hedge: pool.hedge,
+            spread: pool.spread_reads.then_some(site.worker.proxy.id),
+        };
         Self {
             name,
             layout: layout.clone(),
@@ -179,6 +184,16 @@ impl Route for Placed {
         Box::pin(self.serve(request, context))
     }
 
+    fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {
+        let copies = self.copies(&request.key);
+        let order = self.replication.as_ref().map(|rules| rules.order(&copies, request, origin));
+        order
+            .unwrap_or(copies)
+            .first()
+            .map(|it| it.route.outlook(request, origin))
+            .unwrap_or_default()
+    }
+
     fn accepts(&self, reply: &Reply) -> bool {
         !reply.is_miss()
     }
@@ -198,13 +213,16 @@ impl Route for Placed {
             explanation.remark("(refuses a key of this length)");
         }
         let copies = self.copies(&request.key);
-        let order = self.replication.as_ref().map(|rules| rules.order(&copies, request));
+        let order = self
+            .replication
+            .as_ref()
+            .map(|rules| rules.order(&copies, request, &explanation.origin));
         order.unwrap_or(copies).iter().for_each(|copy| copy.route.explain(request, explanation));
     }
 
     fn traits(&self, traits: &mut Traits) {
         traits.fills = self.replication.as_ref().is_some_and(|rules| rules.repair);
-        traits.reads_by_zone = self.replication.as_ref().is_some_and(|rules| rules.zone.is_some());
+        traits.reads_any_copy = self.replication.as_ref().is_some_and(Rules::reads_any_copy);
         if self.leaves.iter().any(|leaf| leaf.zone != traits.zone) {
             traits.zone = None;
         }
@@ -232,6 +250,10 @@ impl Route for Resized {
 
     fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         self.pick(&request.key).plan(request, walk)
+    }
+
+    fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {
+        self.pick(&request.key).route.outlook(request, origin)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

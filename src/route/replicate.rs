@@ -6,36 +6,62 @@
 //! - Conditional commands, and reads that hand out a token, go to the authority: the first copy
 //!   that is up, in the configured order. The others then get its item, or lose theirs.
 //! - A copy that missed a write owes the key.
+//! - Unless `hedge` is off, a slow copy is read last, a late read is [hedged](super::hedge), and a
+//!   write does not wait long for more than its [quorum](super::quorum).
 
 use std::rc::Rc;
 
 use futures_util::future::join_all;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::failover::first_answer;
 use super::overlap::Scope;
-use super::recheck;
+use super::quorum::{self, took};
 use super::warm::{copy_of, fill, read_for_copy};
 use super::{
-    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, fan_out,
-    unlabelled,
+    Answer, Context, Explanation, Invalidation, Node, Origin, Outlook, Plan, Route, Traits, Walk,
+    fan_out, hedge, recheck, unlabelled,
 };
 use crate::meter::Event;
-use crate::protocol::{Command, Effect, Key, Reply, Request, Status};
+use crate::pool::Hedge;
+use crate::protocol::{Command, Effect, Key, Reply, Request};
 
 pub struct Rules {
     pub min_writes: usize,
     pub repair: bool,
     /// The proxy's own zone.
     pub zone: Option<Rc<str>>,
+    pub hedge: Hedge,
+    /// With `spread_reads`, a number that differs from proxy to proxy.
+    pub spread: Option<u64>,
+}
+
+/// Whether any copy can answer it. Other requests go to the authority first.
+#[inline]
+fn is_plain(request: &Request) -> bool {
+    request.is_read() && !request.wants_token
 }
 
 impl Rules {
+    pub(super) fn reads_any_copy(&self) -> bool {
+        self.zone.is_some() || self.spread.is_some() || self.hedge != Hedge::Off
+    }
+
+    /// A plain read tries the lowest first. Without an origin, no copy counts as slow.
     #[inline]
-    fn prefers(&self, copy: &Node, request: &Request) -> bool {
-        self.zone.is_some()
-            && !request.wants_token
-            && request.is_read()
-            && copy.traits.zone == self.zone
+    fn rank(
+        &self,
+        (place, copy): (usize, &Node),
+        request: &Request,
+        origin: Option<&Origin>,
+    ) -> (bool, bool, u64) {
+        let origin = origin.filter(|_| self.hedge != Hedge::Off);
+        let lot = |proxy| xxh3_64_with_seed(&place.to_le_bytes(), proxy ^ request.key.hash());
+        (
+            origin.is_some_and(|origin| copy.route.outlook(request, origin).is_slow),
+            self.zone.is_some() && copy.traits.zone != self.zone,
+            self.spread.map_or(0, lot),
+        )
     }
 
     /// The copies in the order that the request tries them.
@@ -43,24 +69,48 @@ impl Rules {
         &self,
         copies: &[&'a Rc<Node>],
         request: &Request,
+        origin: &Origin,
     ) -> Vec<&'a Rc<Node>> {
-        let mut order = copies.to_vec();
-        order.sort_by_key(|copy| !self.prefers(copy, request));
-        order
+        if !is_plain(request) {
+            return copies.to_vec();
+        }
+        // Ranked once, since another thread can change what is slow.
+        let ranks = copies
+            .iter()
+            .enumerate()
+            .map(|(it, copy)| (self.rank((it, copy), request, Some(origin)), *copy));
+        let mut ranks = Vec::from_iter(ranks);
+        ranks.sort_by_key(|(rank, _)| *rank);
+        ranks.into_iter().map(|(_, copy)| copy).collect()
     }
 
     #[inline]
     pub(super) fn plan<'a>(
         &self,
         this: &Rc<Node>,
-        copies: impl Iterator<Item = &'a Rc<Node>>,
+        mut copies: impl ExactSizeIterator<Item = &'a Rc<Node>>,
         request: &Request,
         walk: &mut Walk<'_>,
     ) -> Plan {
-        match copies.min_by_key(|copy| !self.prefers(copy, request)).filter(|_| request.is_read()) {
-            Some(copy) => copy.plan(request, walk).first_of(this, self.repair, walk),
-            None => Plan::call(this),
+        let may_hedge = self.may_hedge(copies.len(), request);
+        let origin = walk.worker.host().has_slow().then_some(&**walk.origin);
+        let first = match is_plain(request) {
+            true => (copies.enumerate())
+                .min_by_key(|(place, copy)| self.rank((*place, copy), request, origin))
+                .map(|(_, copy)| copy),
+            false => copies.next().filter(|_| request.is_read()),
+        };
+        let Some(copy) = first else { return Plan::call(this) };
+        let plan = copy.plan(request, walk);
+        if may_hedge && let Plan::Send { leaf, .. } = &plan {
+            walk.hedge = walk.hedge.or_else(|| hedge::delay(self.hedge, || leaf.overdue()));
         }
+        plan.first_of(this, self.repair, walk)
+    }
+
+    #[inline]
+    fn may_hedge(&self, copies: usize, request: &Request) -> bool {
+        self.hedge != Hedge::Off && copies > 1 && request.is_lookup() && !request.wants_token
     }
 
     pub(super) async fn call(
@@ -79,10 +129,10 @@ impl Rules {
                 .await;
         }
         let write = Scope::Replicas.write(&request.key, context).await;
-        let (context, began) = (&write.context.tracing(), context.now());
+        let (context, began) = (&write.context.tracing().seated(None), context.now());
         let (reply, written) = match request.effect() {
-            Effect::Conditional => decide(copies, request, context).await,
-            _ => overwrite(copies, request, context).await,
+            Effect::Conditional => decide(self, copies, request, context).await,
+            _ => overwrite(self, copies, request, context).await,
         };
         if self.repair {
             recheck::after_delete(copies, request, began, context).await;
@@ -96,8 +146,11 @@ impl Rules {
     }
 
     async fn read(&self, copies: &[&Rc<Node>], request: &Request, context: &Context) -> Reply {
-        let order = self.order(copies, request);
-        let (index, reply) = first_answer(order.iter().copied(), request, context).await;
+        let order = self.order(copies, request, &context.journey.origin);
+        let (index, reply) = match self.may_hedge(order.len(), request) {
+            true => hedge::read(self.hedge, &order, request, context).await,
+            false => first_answer(order.iter().copied(), request, context).await,
+        };
         if self.repair && reply.is_miss() && request.is_lookup() {
             for source in &order[index + 1..] {
                 let repaired = fill(Scope::Replicas, order[index], source, request, context).await;
@@ -120,11 +173,6 @@ pub(super) async fn invalidate(
     fan_out(copies.iter().copied(), |copy| copy.invalidate(key, how, &write.context)).await
 }
 
-/// Whether a copy that gave this reply to a `set`, `touch` or `delete` now has its effect.
-fn took(reply: &Reply) -> bool {
-    matches!(reply.status, Status::Ok | Status::Miss)
-}
-
 fn count(reply: &Reply, context: &Context) -> bool {
     context.count(if took(reply) { Event::ReplicaWrite } else { Event::ReplicaWriteFailed });
     took(reply)
@@ -132,11 +180,14 @@ fn count(reply: &Reply, context: &Context) -> bool {
 
 /// Sends to every copy. Returns a real reply, and how many copies took the write.
 async fn overwrite(
+    rules: &Rules,
     copies: &[&Rc<Node>],
     request: &Request,
     context: &Context,
 ) -> (Reply, Option<usize>) {
-    let replies = join_all(copies.iter().map(|copy| copy.call(request, context))).await;
+    let answers =
+        quorum::write((rules.hedge, rules.min_writes), None, copies, request, context).await;
+    let (copies, replies): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
     let written = replies.iter().filter(|reply| count(reply, context)).count();
     let sent = replies.iter().any(|reply| reply.sent);
     if !replies.iter().all(Reply::is_failed) {
@@ -158,6 +209,7 @@ async fn overwrite(
 
 /// Lets the authority decide, then brings the others in line.
 async fn decide(
+    rules: &Rules,
     copies: &[&Rc<Node>],
     request: &Request,
     context: &Context,
@@ -182,21 +234,25 @@ async fn decide(
         item = (set.or_else(|| as_written(request, &found)))
             .and_then(|set| Some((set, permit.commit(context)?)));
     }
-    let align = async |copy: &&Rc<Node>| {
-        let Some((set, commit)) = &item else {
-            // A copy outdates nothing, and another of the copies may be its very source.
-            if context.begun.is_copy() {
-                return true;
+    let mut aligned = 0;
+    if let Some((set, commit)) = &item {
+        let decided = Some(copies[authority]);
+        for (copy, reply) in
+            quorum::write((rules.hedge, rules.min_writes), decided, others, set, &commit.context)
+                .await
+        {
+            if !reply.is_ok() {
+                context.pass_over(copy, &request.key, false).await;
             }
-            return count(&context.invalidate(copy, &request.key).await, context);
-        };
-        let reply = copy.call(set, &commit.context).await;
-        if !reply.is_ok() {
-            context.pass_over(copy, &request.key, false).await;
+            aligned += usize::from(count(&reply, context));
         }
-        count(&reply, context)
-    };
-    let aligned = join_all(others.iter().map(align)).await.into_iter().filter(|&took| took).count();
+    } else if context.begun.is_copy() {
+        // A copy outdates nothing, and another of the copies may be its very source.
+        aligned = others.len();
+    } else {
+        let removals = others.iter().map(|copy| context.invalidate(copy, &request.key));
+        aligned = join_all(removals).await.iter().filter(|reply| count(reply, context)).count();
+    }
     let written = reply.is_ok().then_some(1 + aligned);
     (reply, written)
 }
@@ -210,8 +266,21 @@ fn as_written(request: &Request, found: &Reply) -> Option<Request> {
 }
 
 pub struct Replicate {
-    pub copies: Vec<Rc<Node>>,
-    pub rules: Rules,
+    copies: Vec<Rc<Node>>,
+    rules: Rules,
+}
+
+impl Replicate {
+    /// Copies are hedged only if a command on one is that command on one item of one server.
+    pub fn new(copies: Vec<Rc<Node>>, mut rules: Rules) -> Self {
+        let is_intricate = |it: &Traits| {
+            it.scripted || it.forks || it.leases || it.drops_namespaces || it.max_value > 0
+        };
+        if copies.iter().any(|copy| is_intricate(&copy.traits)) {
+            rules.hedge = Hedge::Off;
+        }
+        Self { copies, rules }
+    }
 }
 
 impl Route for Replicate {
@@ -226,6 +295,11 @@ impl Route for Replicate {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         self.rules.plan(this, self.copies.iter(), request, walk)
+    }
+
+    fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {
+        let order = self.rules.order(&Vec::from_iter(&self.copies), request, origin);
+        order[0].route.outlook(request, origin)
     }
 
     fn accepts(&self, reply: &Reply) -> bool {
@@ -251,14 +325,14 @@ impl Route for Replicate {
             Effect::Overwrite => "(every copy)",
             _ => "(the authority decides)",
         });
-        for copy in self.rules.order(&Vec::from_iter(&self.copies), request) {
+        for copy in self.rules.order(&Vec::from_iter(&self.copies), request, &explanation.origin) {
             copy.explain(request, explanation);
         }
     }
 
     fn traits(&self, traits: &mut Traits) {
         traits.fills |= self.rules.repair;
-        traits.reads_by_zone |= self.rules.zone.is_some();
+        traits.reads_any_copy |= self.rules.reads_any_copy();
         traits.joins = true;
     }
 }

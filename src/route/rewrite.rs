@@ -3,7 +3,8 @@
 use std::rc::Rc;
 
 use super::{
-    Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, unlabelled,
+    Answer, Context, Explanation, Invalidation, Node, Origin, Outlook, Plan, Route, Traits, Walk,
+    unlabelled,
 };
 use crate::logging::printable;
 use crate::pool::placement::after_routing_prefix;
@@ -43,6 +44,10 @@ impl Route for Rewrite {
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         self.child.plan_changed(this, self.rewritten(request), walk)
+    }
+
+    fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {
+        self.child.route.outlook(&self.rewritten(request), origin)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

@@ -11,7 +11,7 @@ use super::overlap::Overlaps;
 use super::plan::Spares;
 use super::{lease, limit, near};
 use crate::meter::Sampler;
-use crate::pool::{Host, Servers};
+use crate::pool::{Host, Lookout, Servers};
 use crate::store::Store;
 
 /// Shared by all the workers of a proxy.
@@ -20,8 +20,8 @@ pub struct ProxyState {
     pub changes: Changes,
     pub overlaps: Overlaps,
     pub errands: Errands,
-    /// Tells this proxy's locks from those of others.
-    pub(super) id: u64,
+    /// Tells this proxy from others.
+    pub id: u64,
     pub(super) buckets: limit::Buckets,
     pub(super) near_fills: Flights<Arc<near::Shared>>,
     pub(super) near_reads: Sampler,
@@ -51,16 +51,17 @@ pub struct WorkerState {
     pub proxy: Arc<ProxyState>,
     pub servers: RefCell<Servers>,
     pub spares: Spares,
+    pub lookout: Rc<Lookout>,
     pub(super) leases: lease::Waiting,
-    /// How many copies wait to be checked again.
+    /// How many copies and late writes wait to be checked again.
     pub(super) rechecks: std::cell::Cell<usize>,
     pub(super) errands: Load,
 }
 
 impl WorkerState {
     pub fn new(proxy: Arc<ProxyState>) -> Rc<Self> {
-        let (servers, spares, leases, rechecks, errands) = Default::default();
-        Rc::new(Self { proxy, servers, spares, leases, rechecks, errands })
+        let (servers, spares, lookout, leases, rechecks, errands) = Default::default();
+        Rc::new(Self { proxy, servers, spares, lookout, leases, rechecks, errands })
     }
 
     #[inline]

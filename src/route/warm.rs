@@ -128,8 +128,8 @@ impl Warm {
     /// the old route.
     async fn stays_behind(&self, request: &Request, context: &Context) -> bool {
         // The authority must have the item, whatever a nearer copy holds.
-        let Traits { reads_by_zone, scripted, .. } = self.new.traits;
-        let command = if reads_by_zone || scripted { Command::Gets } else { Command::Get };
+        let Traits { reads_any_copy, scripted, .. } = self.new.traits;
+        let command = if reads_any_copy || scripted { Command::Gets } else { Command::Get };
         let get = &Request::new(command, request.key.clone());
         match request.cas {
             0 => self.read(get, context).await.stays,

@@ -8,6 +8,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::fleet::events::{PREFIX, Span, Trouble};
+use super::scenario::Lag;
 use super::server::Mischief::{self, *};
 use super::world::World;
 
@@ -67,8 +68,12 @@ const FAULTS: [Fault; 25] = [
 pub async fn torment(world: Rc<World>, mut rng: Rng) {
     // A few kinds in each run, so that one does not always hide what another would show.
     let (count, most_millis) = (rng.usize(2..10), rng.u64(100..500));
-    let faults = rng.choose_multiple(FAULTS, if world.scenario.has_faults { count } else { 0 });
+    let has_others = world.scenario.has_faults && world.scenario.lag != Lag::Alone;
+    let faults = rng.choose_multiple(FAULTS, if has_others { count } else { 0 });
     let victim = rng.usize(..world.servers.len());
+    if world.scenario.lag != Lag::None {
+        lag(&world, victim, &mut rng);
+    }
     loop {
         // Some faults show only when one server fails twice.
         let server = if rng.usize(..3) > 0 { victim } else { rng.usize(..world.servers.len()) };
@@ -78,6 +83,32 @@ pub async fn torment(world: Rc<World>, mut rng: Rng) {
         } else if let Some(&fault) = rng.choice(&faults) {
             inject(&world, fault, server, &mut rng);
         }
+    }
+}
+
+/// Makes the server late for seconds: by more for some proxies than for others, so that their
+/// writes cross, and for some not at all, so that they read what the others pass over.
+fn lag(world: &World, server: usize, rng: &mut Rng) {
+    let from = Instant::now() + Duration::from_millis(rng.u64(..1000));
+    let until = from + Duration::from_millis(rng.u64(2000..4000));
+    for (number, machine) in world.machines.iter().enumerate() {
+        let millis = [(); 2].map(|()| [0, rng.u64(5..40), rng.u64(40..150)][rng.usize(..3)]);
+        for (path, millis) in machine.uplink.servers[server].1.iter().zip(millis) {
+            path.lock().lag = Some((from..until, Duration::from_millis(millis)));
+        }
+        let span = [from, until].map(|it| world.log.millis(it));
+        world
+            .log
+            .note(|| format!("Lag of {millis:?} in {span:?}: machine {number}, server {server}"));
+    }
+    // By itself it excuses nothing.
+    if world.scenario.lag == Lag::WithOthers {
+        let span = Span::new(world.log.millis(from), world.log.millis(until + LONGEST));
+        world.log.events().troubles.push(Trouble {
+            span,
+            servers: 1 << server,
+            machines: u32::MAX,
+        });
     }
 }
 

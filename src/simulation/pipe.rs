@@ -3,6 +3,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -20,6 +21,8 @@ pub struct Path {
     /// Until then, one write in eight is held up for as long as `most_hiccup`.
     pub lossy_until: Instant,
     pub most_hiccup: Duration,
+    /// Between these times, all that is sent takes so much longer.
+    pub lag: Option<(Range<Instant>, Duration)>,
     most_millis: u64,
     /// How many bytes a connection can have sent that have not been read.
     window: usize,
@@ -32,8 +35,16 @@ impl Path {
     pub fn new(rng: &mut Rng, window: usize) -> SharedPath {
         let (now, most_millis) = (Instant::now(), [0, 1, 1, 2, 3, 6][rng.usize(..6)]);
         let (cut_until, lossy_until, most_hiccup) = (now, now, Duration::ZERO);
-        let rng = rng.fork();
-        Arc::new(Mutex::new(Self { cut_until, lossy_until, most_hiccup, most_millis, window, rng }))
+        let (rng, lag) = (rng.fork(), None);
+        Arc::new(Mutex::new(Self {
+            cut_until,
+            lossy_until,
+            most_hiccup,
+            lag,
+            most_millis,
+            window,
+            rng,
+        }))
     }
 
     /// When something that is sent now arrives.
@@ -42,7 +53,9 @@ impl Path {
         if now < self.lossy_until && self.rng.usize(..8) == 0 {
             most = self.most_hiccup.as_millis() as u64;
         }
-        now.max(self.cut_until) + Duration::from_millis(self.rng.u64(..=most))
+        let lag =
+            self.lag.as_ref().filter(|it| it.0.contains(&now)).map_or(Duration::ZERO, |it| it.1);
+        now.max(self.cut_until) + lag + Duration::from_millis(self.rng.u64(..=most))
     }
 }
 

@@ -34,8 +34,17 @@ pub struct Files {
     pub script: String,
 }
 
+/// Whether one server is late for seconds, though within its timeout, and whether that is all.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lag {
+    None,
+    Alone,
+    WithOthers,
+}
+
 pub struct Scenario {
     pub has_faults: bool,
+    pub lag: Lag,
     /// How many times longer than usual the run and its faults last.
     pub pace: u32,
     /// The pools' longest, in milliseconds, if there are faults.
@@ -224,6 +233,23 @@ impl Scenario {
         let mut timeout = if has_faults { rng.u64(40..80) } else { 10_000 };
         // Long enough for a write to be posted while it is in flight.
         timeout += if pace > 1 && one_in(rng, 4) { 350 } else { 0 };
+        let mut aside = rng.clone().fork();
+        let lag = match aside.usize(..4) {
+            0 if has_faults && pace > 1 => Lag::Alone,
+            1 if has_faults && pace > 1 => Lag::WithOthers,
+            _ => Lag::None,
+        };
+        timeout += [0, 3000, 350][lag as usize];
+        for pool in &mut pools {
+            let options =
+                ["", "", "", "hedge = \"2ms\"\n", "hedge = \"off\"\n", "spread_reads = true\n"];
+            pool.settings += options[aside.usize(..options.len())];
+        }
+        common += if lag == Lag::WithOthers && one_in(&mut aside, 4) {
+            "down_if_slow = true\n"
+        } else {
+            ""
+        };
         let editions = Vec::from_iter((0..EDITIONS).map(|edition| {
             if edition > 0 && members_change {
                 rng.choice(pools.iter_mut()).unwrap().change_members(rng, count);
@@ -280,6 +306,7 @@ impl Scenario {
         let timeout = if has_faults { timeout } else { 0 };
         Self {
             has_faults,
+            lag,
             pace,
             timeout,
             shares,

@@ -92,6 +92,9 @@ impl Service {
                 sleep(Duration::from_millis(20)).await;
             }
             generation.state.errands.finish().await;
+            while generation.servers.iter().any(|(health, _)| health.has_late_writes()) {
+                sleep(Duration::from_millis(20)).await;
+            }
         };
         // The last quarter is kept for the missed-write logs.
         if timeout_at(now + deadline / 4 * 3, drained).await.is_err() {
@@ -124,7 +127,8 @@ async fn survey_servers(proxy: Arc<Proxy>) {
     let mut survey = Survey::new(proxy.host.clone());
     loop {
         sleep(Survey::STEP).await;
-        survey.take(proxy.current.load().servers.iter().map(|(health, _)| health));
+        let generation = proxy.current.load();
+        survey.take(generation.servers.iter().map(|(health, _)| health), &generation.peers);
     }
 }
 

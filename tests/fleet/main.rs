@@ -10,4 +10,5 @@ mod gate;
 mod members;
 mod outages;
 mod rig;
+mod slow;
 mod stopping;

@@ -29,6 +29,8 @@ pub enum Fault {
     Holding(&'static str),
     /// Each block of replies is held for up to this long.
     Late(Duration),
+    /// Each block of requests is held for this long.
+    Delayed(Duration),
     Pieces,
     Garbage,
 }
@@ -199,7 +201,9 @@ async fn pass_requests(
             Fault::OnlyVersion => block == b"version\r\nmn\r\n",
             fault => fault != Fault::Stalled,
         };
-        until(&mut faults, passes).await;
+        if let Fault::Delayed(delay) = until(&mut faults, passes).await {
+            tokio::time::sleep(delay).await;
+        }
         let _ = to.write_all(block).await;
     }
     let _ = to.shutdown().await;

@@ -155,6 +155,12 @@ fn server(out: &Exposition, health: &Health, zone: &str) {
         "1 while the server is in service.",
     );
     out.gauge(
+        "shuntly_server_slow",
+        &[server],
+        health.is_slow().into(),
+        "1 while the server is much slower than its peers.",
+    );
+    out.gauge(
         "shuntly_server_owed_keys",
         &[server],
         health.owed() as u64,

@@ -13,8 +13,9 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::format::Segment;
+use super::late::Places;
 use super::layouts::Tracker;
-use super::post::{Posted, post};
+use super::post::post;
 use super::reader::Reader;
 use super::{Batch, Lapse, MOST_SEGMENTS, Panel};
 use crate::pool::{Host, Pool, ServerId, Servers};
@@ -141,13 +142,18 @@ impl Agent {
         let fleet = &self.host.fleet;
         loop {
             fleet.to_post.notified().await;
-            let (batch, number) = {
+            let (batch, late, number) = {
                 let mut inbox = fleet.inbox.lock();
                 (inbox.segments, inbox.taken) = (0, inbox.taken + 1);
                 inbox.writes = Default::default();
-                (std::mem::take(&mut inbox.batch), inbox.taken)
+                (std::mem::take(&mut inbox.batch), std::mem::take(&mut inbox.late), inbox.taken)
             };
-            self.post(batch, true).await;
+            let late = late.into_iter().map(async |(server, group)| {
+                let reader = self.reader(server)?;
+                group.post(&reader.witnesses, reader.health(server)?).await;
+                Some(())
+            });
+            join(self.post(batch, true), join_all(late)).await;
             fleet.posted.store(number, SeqCst);
             fleet.has_posted.notify_waiters();
         }
@@ -201,20 +207,11 @@ async fn post_doubt(
 ) {
     let Some(health) = reader.health(server) else { return };
     reader.count_doubt(server, 1);
-    let places = Rc::new(RefCell::new(Vec::new()));
-    let note = {
-        let places = places.clone();
-        move |posted| places.borrow_mut().push(posted)
-    };
-    post(&reader.witnesses, health, segments.into(), note).await;
+    let places = Places::default();
+    places.post(&reader.witnesses, health, segments).await;
     let _ = ended.await;
     if !health.is_suspect() && health.is_up() {
-        let withdrawals = places.take().into_iter().map(async |posted| {
-            if let Posted::At(witness, key) = posted {
-                witness.withdraw(key).await;
-            }
-        });
-        let _ = timeout(POST_RETRY, join_all(withdrawals)).await;
+        let _ = timeout(POST_RETRY, places.withdraw()).await;
     }
     reader.count_doubt(server, -1);
     if health.is_up() {

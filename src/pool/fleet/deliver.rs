@@ -15,6 +15,7 @@ use super::witness::{LIFE, Open, Witness};
 use super::{Lapse, Receipt};
 use crate::buffer::Bytes;
 use crate::pool::server::is_unanswered;
+use crate::pool::survey::LEAST_LAG;
 use crate::pool::{Health, Rejoin, Server};
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status};
 
@@ -28,6 +29,8 @@ const DELETES: usize = 1024;
 const LOCK_LIFE: i32 = 2;
 /// How long a stand-in gets to answer, before it comes to owe the keys instead.
 const STAND_IN_PATIENCE: Duration = Duration::from_millis(100);
+/// The longest that a delivery holds off for late writes.
+const MOST_HOLD_OFF: Duration = Duration::from_millis(200);
 
 pub struct Delivery<'a> {
     pub server: &'a Server,
@@ -42,6 +45,8 @@ impl Delivery<'_> {
         let id = notices.iter().map(|(_, open)| open.notice.id).min().unwrap_or_default();
         let lock = format::key(format_args!("{id:016x}:lock{}", turn % 16));
         let take = Request::store(Command::Add, lock.clone(), Bytes::default(), 0, LOCK_LIFE);
+        let (health, clock) = (&self.server.health, self.server.health.host.clock);
+        let asked = clock.uptime();
         let mut taken = self.server.ask(&take).await;
         // The lock only saves work, so this `add` may be repeated.
         if taken.failed_by(Cause::Closed) {
@@ -50,16 +55,25 @@ impl Delivery<'_> {
         if taken.status == Status::NotStored || is_unanswered(&taken) {
             return false;
         }
+        // What a slow server owes is mostly late writes, which were sent before the lock was asked
+        // for. They are about to be withdrawn, and need not be deleted.
+        let took = clock.uptime() - asked;
+        let holds_off = health.is_up() && (health.is_slow() || took > LEAST_LAG);
+        if holds_off {
+            sleep(took.clamp(LEAST_LAG, MOST_HOLD_OFF)).await;
+        }
         let moved = join_all(notices.iter().map(async |(witness, open)| {
             let before = witness.progress(open);
-            self.deliver(witness, open).await.is_some() || witness.progress(open) != before
+            self.deliver(witness, open, holds_off).await.is_some()
+                || witness.progress(open) != before
         }));
         let has_moved = moved.await.contains(&true);
         self.server.ask(&Request::new(Command::Delete, lock)).await;
         has_moved
     }
 
-    async fn deliver(&self, witness: &Witness, seen: &Open) -> Option<()> {
+    /// With `only_seen`, segments that have been added since the reading are left for the next.
+    async fn deliver(&self, witness: &Witness, seen: &Open, only_seen: bool) -> Option<()> {
         // Another proxy may have moved it on since it was read.
         let open = witness.fetch_notice(seen.notice).await?;
         let (notice, health) = (open.notice, &self.server.health);
@@ -68,6 +82,9 @@ impl Delivery<'_> {
             witness.delivered.borrow_mut().insert(notice, Count::new(u32::MAX, 0));
             return witness.unlist(&open).await;
         };
+        let is_earlier = |seen: &Count| !head.is_closed() && seen.segments() < head.segments();
+        let head =
+            seen.head.filter(|it| only_seen && !it.is_closed()).filter(is_earlier).unwrap_or(head);
         let (mut done, given_up) = (witness.progress(&open), health.host.clock.now() + GAP);
         // No honest head is further ahead, since posting stops at `missed_writes` keys.
         let most =

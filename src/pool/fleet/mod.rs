@@ -13,6 +13,7 @@ mod clearance;
 mod deliver;
 mod format;
 mod gather;
+mod late;
 mod layouts;
 mod panel;
 mod post;
@@ -28,6 +29,7 @@ use std::time::Duration;
 pub use agent::Agent;
 pub(super) use clearance::{Clearance, LASTS};
 use foldhash::HashSet;
+pub(super) use late::Posting;
 pub use layouts::{Description, LayoutId, Layouts, Other, Phase, Place};
 pub use panel::Panel;
 use parking_lot::Mutex;
@@ -53,6 +55,7 @@ struct Inbox {
     batch: Batch,
     /// The batch's missed writes. A route tells of one again when it knows the stand-ins.
     writes: HashSet<(ServerId, Box<[u8]>)>,
+    late: late::Groups,
     segments: usize,
     /// The number of the last batch that the agent took.
     taken: u64,
@@ -106,6 +109,17 @@ impl Fleet {
             }
             has_posted.await;
         }
+    }
+
+    /// Returns how many segments that has begun.
+    fn add_to(&self, segments: &mut Vec<Segment>, add: impl FnOnce(&mut Segment)) -> usize {
+        let before = segments.len();
+        let segment = last_with_room(segments);
+        add(segment);
+        if segment.is_full() {
+            self.to_post.notify_one();
+        }
+        segments.len() - before
     }
 
     /// Stands for every missed write so far.
@@ -212,28 +226,30 @@ impl Health {
 
     /// Without a key, it is a flush.
     fn share(&self, key: Option<&[u8]>, stand_ins: &[Location]) -> Receipt {
+        self.share_by(|inbox| {
+            let is_new = key.is_none_or(|key| inbox.writes.insert((self.id, key.into())));
+            self.host.fleet.add_to(inbox.batch.entry(self.id).or_default(), |segment| {
+                match key {
+                    None => segment.add_flush(),
+                    Some(key) if is_new => segment.add_write(key),
+                    Some(_) => {}
+                }
+                segment.add_stand_ins(stand_ins);
+            })
+        })
+    }
+
+    /// `add` returns how many segments it has begun.
+    fn share_by(&self, add: impl FnOnce(&mut Inbox) -> usize) -> Receipt {
         if !self.is_covered() {
             return Receipt::default();
         }
-        let fleet = &self.host.fleet;
-        let inbox = &mut *fleet.inbox.lock();
-        if inbox.segments >= MOST_SEGMENTS + inbox.batch.len() {
+        let inbox = &mut *self.host.fleet.inbox.lock();
+        if inbox.segments >= MOST_SEGMENTS + inbox.batch.len() + inbox.late.len() {
             self.lapse(Lapse::Unposted);
             return Receipt::default();
         }
-        let segments = inbox.batch.entry(self.id).or_default();
-        let before = segments.len();
-        let segment = last_with_room(segments);
-        match key {
-            None => segment.add_flush(),
-            Some(key) if inbox.writes.insert((self.id, key.into())) => segment.add_write(key),
-            Some(_) => {}
-        }
-        segment.add_stand_ins(stand_ins);
-        if segment.is_full() {
-            fleet.to_post.notify_one();
-        }
-        inbox.segments += segments.len() - before;
+        inbox.segments += add(inbox);
         Receipt(inbox.taken + 1)
     }
 

@@ -1,11 +1,13 @@
 //! What all threads know about one server: whether it is up, and which keys it may not serve.
 //!
-//! A key is kept from a server that is up in two cases. It is *owed* while it is in the
-//! missed-write log. It is *fenced* while a write to it that timed out could still arrive.
+//! A key is kept from a server that is up in three cases. It is *owed* while it is in the
+//! missed-write log. It is *fenced* while a write to it that timed out could still arrive. And it
+//! waits while a write to it is [late].
 //!
 //! The [`Machine`] decides and the [`Log`] remembers. [`Health`] puts them behind one lock, carries
 //! out the machine's actions, and shows workers what they need without that lock.
 
+mod late;
 mod machine;
 mod missed;
 mod sieve;
@@ -22,9 +24,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::late::LateWrites;
+pub(super) use self::late::{LateId, Waits, Wire};
 pub use self::machine::Rejoin;
 use self::machine::{Action, Machine, Rules};
-pub(super) use self::machine::{Event, Task};
+pub(super) use self::machine::{Event, Finding, Task};
 use self::missed::{Added, Cursor, Log};
 pub(super) use self::missed::{BATCH, Delete};
 use self::sieve::Sieve;
@@ -40,7 +44,8 @@ const ALL_KEYS: u8 = 0;
 const SOME_KEYS: u8 = 1;
 const NO_KEYS: u8 = 2;
 
-/// The only cause of going down, other than a failure.
+/// The causes of going down, other than a failure.
+const IS_SLOW: &str = "it is slow";
 const MUST_FLUSH: &str = "it must be flushed";
 
 #[derive(Clone)]
@@ -50,11 +55,13 @@ pub struct Policy {
     pub probe_interval: Duration,
     pub missed_writes: usize,
     pub rejoin: Rejoin,
+    pub down_if_slow: bool,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Standing {
     Clear,
+    Late,
     Owed,
     Unavailable,
 }
@@ -68,6 +75,9 @@ pub struct Counts {
     pub received_at_hang_up: AtomicU64,
     pub errors: AtomicU64,
     pub changes: AtomicU64,
+    /// Rises while a connection is silent that is owed replies.
+    pub(super) stalls: AtomicU64,
+    pub(super) wires: AtomicU64,
     pub missed: AtomicU64,
     pub forgotten: AtomicU64,
 }
@@ -78,12 +88,17 @@ struct Locked {
     log: Log,
     /// How many unanswered writes there are to each key hash.
     fences: BTreeMap<u64, u32>,
+    late: LateWrites,
 }
 
 impl Locked {
     fn handle(&mut self, event: Event, now: Time) -> Vec<Action> {
-        let Policy { max_failures, probe_interval, rejoin, .. } = self.policy;
-        self.machine.handle(event, now, &Rules { max_failures, probe_interval, rejoin })
+        let Policy { max_failures, probe_interval, rejoin, down_if_slow, .. } = self.policy;
+        self.machine.handle(
+            event,
+            now,
+            &Rules { max_failures, probe_interval, rejoin, down_if_slow },
+        )
     }
 }
 
@@ -101,13 +116,16 @@ pub struct Health {
     pub(super) clearance: Clearance,
     /// While this is `ALL_KEYS`, it is the one thing that the plain path reads.
     open_to: AtomicU8,
-    /// Has every owed and fenced key. It changes only under the lock.
+    /// Has every key that is owed, fenced or late. It changes only under the lock.
     withheld: Sieve,
     failing: AtomicBool,
+    slow: AtomicBool,
+    /// [`Waits`], in microseconds.
+    waits: [AtomicU64; 2],
     locked: Mutex<Locked>,
     /// Wakes the keeper.
     pub(super) work: Arc<Notify>,
-    /// Wakes the writes that wait for an owed key.
+    /// Wakes the requests that wait for an owed key or a late write.
     pub(super) settled: Notify,
 }
 
@@ -123,7 +141,8 @@ impl Health {
     }
 
     fn unlisted(host: Arc<Host>, address: String, policy: Policy, is_phantom: bool) -> Self {
-        let (machine, log, fences) = Default::default();
+        let (machine, log, fences, late) = Default::default();
+        let Waits { read, write } = Waits::default();
         Self {
             is_phantom,
             id: ServerId::of(&address),
@@ -136,7 +155,9 @@ impl Health {
             open_to: AtomicU8::new(if is_phantom { NO_KEYS } else { ALL_KEYS }),
             withheld: Sieve::default(),
             failing: AtomicBool::new(false),
-            locked: Mutex::new(Locked { policy, machine, log, fences }),
+            slow: AtomicBool::new(false),
+            waits: [read, write].map(|it| AtomicU64::new(it.as_micros() as u64)),
+            locked: Mutex::new(Locked { policy, machine, log, fences, late }),
             work: Arc::default(),
             settled: Notify::new(),
         }
@@ -147,11 +168,14 @@ impl Health {
         let mut locked = self.locked.lock();
         let result = change(&mut locked);
         let open_to = match locked.machine.is_up() && !self.is_phantom {
-            true if locked.log.len() == 0 && locked.fences.is_empty() => ALL_KEYS,
+            true if locked.log.len() == 0 && locked.fences.is_empty() && locked.late.is_empty() => {
+                ALL_KEYS
+            }
             true => SOME_KEYS,
             false => NO_KEYS,
         };
         self.failing.store(locked.machine.is_failing(), Relaxed);
+        self.slow.store(locked.machine.is_slow(), Relaxed);
         self.open_to.store(open_to, Release);
         result
     }
@@ -162,7 +186,8 @@ impl Health {
             return None;
         }
         let now = self.host.clock.now();
-        self.apply(self.update(|locked| locked.handle(event, now)), &MUST_FLUSH)
+        let cause = if matches!(event, Event::Surveyed(_)) { IS_SLOW } else { MUST_FLUSH };
+        self.apply(self.update(|locked| locked.handle(event, now)), &cause)
     }
 
     fn apply(&self, actions: Vec<Action>, cause: &dyn std::fmt::Display) -> Option<Task> {
@@ -181,6 +206,8 @@ impl Health {
                     self.counts.changes.fetch_add(1, Relaxed);
                     tracing::info!(server, "server is up");
                 }
+                Action::ReportSlow(true) => tracing::warn!(server, "server is slow"),
+                Action::ReportSlow(false) => tracing::info!(server, "server is no longer slow"),
                 Action::ReportFullLog(rejoin) => {
                     let outcome = match rejoin {
                         Rejoin::Serve => "it may serve stale values",
@@ -205,7 +232,7 @@ impl Health {
         self.locked.lock().policy.endpoint.clone()
     }
 
-    /// Up, with nothing owed or fenced.
+    /// Up, with nothing owed, fenced or late.
     #[inline]
     pub fn is_clear(&self) -> bool {
         self.open_to.load(Acquire) == ALL_KEYS
@@ -213,6 +240,16 @@ impl Health {
 
     pub fn is_up(&self) -> bool {
         self.open_to.load(Acquire) != NO_KEYS
+    }
+
+    #[inline]
+    pub fn is_slow(&self) -> bool {
+        self.slow.load(Relaxed)
+    }
+
+    /// Whether a read of the key would have to wait for a late write.
+    pub fn is_late_with(&self, key: &Key) -> bool {
+        self.standing(key) == Standing::Late
     }
 
     /// Whether its last exchange failed.
@@ -259,6 +296,8 @@ impl Health {
             Standing::Unavailable
         } else if locked.log.contains(key) {
             Standing::Owed
+        } else if locked.late.has(key.hash()) {
+            Standing::Late
         } else {
             Standing::Clear
         }
@@ -321,10 +360,11 @@ impl Health {
         self.locked.lock().log.start_pass();
     }
 
-    /// The next owed keys to delete. A fenced one must wait, or the stray write could outlive it.
+    /// The next owed keys to delete. One with a stray or late write must wait, or that could outlive it.
     pub(super) fn next_batch(&self) -> Option<Vec<Delete>> {
-        let Locked { log, fences, .. } = &mut *self.locked.lock();
-        log.next_batch(|key| fences.contains_key(&xxh3_64(key)))
+        let Locked { log, fences, late, .. } = &mut *self.locked.lock();
+        let must_wait = |hash| fences.contains_key(&hash) || late.could_follow(hash, None);
+        log.next_batch(|key| must_wait(xxh3_64(key)))
     }
 
     /// Notes that the server has answered the delete.
@@ -395,4 +435,4 @@ impl Drop for Health {
 }
 
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;

@@ -1,13 +1,14 @@
 use super::*;
 use crate::store::Settings;
 
-fn server(host: &Arc<Host>, address: &str) -> Arc<Health> {
+pub(in crate::pool) fn server(host: &Arc<Host>, address: &str) -> Arc<Health> {
     let policy = Policy {
         endpoint: Endpoint::embedded(host.store(Settings::default()).unwrap()),
         max_failures: 3,
         probe_interval: Duration::from_secs(1),
         missed_writes: 100_000,
         rejoin: Rejoin::Serve,
+        down_if_slow: false,
     };
     Health::new(host.clone(), address.into(), policy)
 }

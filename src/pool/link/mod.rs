@@ -7,6 +7,7 @@
 
 mod conversation;
 mod deadline;
+mod lookout;
 mod queue;
 mod records;
 mod strays;
@@ -16,12 +17,16 @@ use std::future::poll_fn;
 use std::io::ErrorKind;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
 use self::conversation::Conversation;
+pub(super) use self::deadline::STALL;
+pub use self::lookout::Lookout;
 use self::queue::{Order, Owner, Queue};
 use super::connect::Connection;
+use super::health::Wire;
 use super::linger::Linger;
 use super::{Health, Mailbox, Remote};
 use crate::clock::Time;
@@ -49,6 +54,14 @@ struct Shared {
     health: Arc<Health>,
     /// `None` off the workers.
     linger: Option<Rc<Linger>>,
+    /// Requests that are queued while this stays the same reach the server in order.
+    wire: Cell<Wire>,
+    /// It is on the lookout's list.
+    is_minded: Cell<bool>,
+}
+
+fn new_wire(health: &Health) -> Wire {
+    Wire(health.counts.wires.fetch_add(1, Relaxed))
 }
 
 /// The connection opens on first use and closes once this is dropped and its queue is empty.
@@ -61,8 +74,22 @@ impl Link {
         linger: Option<Rc<Linger>>,
         purpose: Purpose,
     ) -> Self {
-        let (queue, greet_again) = Default::default();
-        Self(Rc::new(Shared { purpose, greet_again, queue, remote, health, linger }))
+        let ((queue, greet_again, is_minded), wire) =
+            (Default::default(), new_wire(&health).into());
+        Self(Rc::new(Shared {
+            purpose,
+            greet_again,
+            queue,
+            remote,
+            health,
+            linger,
+            wire,
+            is_minded,
+        }))
+    }
+
+    pub fn wire(&self) -> Wire {
+        self.0.wire.get()
     }
 
     /// Queues the request, or returns its refusal.
@@ -191,7 +218,7 @@ impl Shared {
 
     async fn connect(&self) -> std::io::Result<Connection> {
         let mut connecting = std::pin::pin!(self.remote.connect(&*self.health.host.network));
-        let mut patience = deadline::STALL;
+        let mut patience = STALL;
         loop {
             match tokio::time::timeout(patience, &mut connecting).await {
                 Ok(connected) => return connected,
@@ -228,6 +255,8 @@ impl Shared {
         let queue = &mut *self.queue.borrow_mut();
         let written = std::mem::take(&mut queue.out).written();
         (queue.is_open, queue.unsent, queue.deferred_bytes, queue.audit_offset) = (false, 0, 0, 0);
+        queue.looked = 0;
+        self.wire.set(new_wire(&self.health));
         queue.lingering.leave();
         self.linger.iter().for_each(|linger| linger.note_ended(queue.waiting.len()));
         let mut strays = Vec::new();

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use crate::buffer::{Charge, Output};
@@ -35,6 +36,8 @@ pub(super) struct Owner {
     /// Where the request starts in the connection's byte stream.
     pub offset: u64,
     pub queued: Time,
+    /// When a read that may be hedged is overdue; zero for any other request.
+    pub due: Time,
 }
 
 impl Owner {
@@ -48,7 +51,13 @@ impl Owner {
             retrieves: false,
             offset: 0,
             queued,
+            due: Time::default(),
         }
+    }
+
+    pub fn report_overdue(&mut self) {
+        let client = std::mem::take(&mut self.mailbox);
+        client.post_overdue(self.number, self.mailbox.clone());
     }
 
     #[inline]
@@ -72,6 +81,8 @@ pub(super) struct Queue {
     pub deferred_bytes: usize,
     /// Where the latest audit's `version` starts in the byte stream.
     pub audit_offset: u64,
+    /// The lookout is done with the requests that start before this.
+    pub looked: u64,
     /// How many requests at the front have been posted for the fleet while the server was silent.
     doubted: usize,
     doubts: Vec<Doubt>,
@@ -124,9 +135,11 @@ impl Queue {
         self.settle_charge();
     }
 
-    /// Has the fleet told of the writes in flight, which the server may never get if the proxy dies.
+    /// For a server that has stalled. Has the fleet told of the writes in flight, which the server
+    /// may never get if the proxy dies.
     #[cold]
     pub fn share_doubts(&mut self, health: &Health) {
+        health.counts.stalls.fetch_add(1, Relaxed);
         let waiting = self.waiting.iter().map(|(it, owner)| owner.supersedes.then(|| it.key()));
         let deferred = self.deferred.iter().map(|(order, _)| match order {
             Order::Request(request) => request.supersedes().then_some(&request.key),

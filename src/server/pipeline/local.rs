@@ -45,7 +45,7 @@ impl Pipeline {
                     prefetched = index + target.leaf.server.prefetch(keys);
                 }
                 if let State::Local(target) = self.slots.leave(index) {
-                    self.send(index, target, turn);
+                    self.send(index, target, None, turn);
                 }
             }
             index += 1;

@@ -206,16 +206,25 @@ impl Pipeline {
             self.slots.enter(index, State::Local(target));
             return true;
         }
-        self.send(index, target, turn)
+        self.send(index, target, walk.hedge, turn)
     }
 
     #[inline(always)]
-    fn send(&mut self, index: usize, target: Target, turn: &mut Turn<'_>) -> bool {
+    fn send(
+        &mut self,
+        index: usize,
+        target: Target,
+        hedge: Option<Duration>,
+        turn: &mut Turn<'_>,
+    ) -> bool {
         let (request, number) =
             (target.request(&self.slots[index].request), self.slots.number(index));
         if let Some(reply) = target.leaf.send(request, &self.mailbox, number, turn.now) {
             self.receive_at_once(index, reply, target, turn);
             return true;
+        }
+        if let Some(delay) = hedge {
+            target.leaf.server.report_after(delay, &request.key, &turn.tree.worker.lookout);
         }
         let full = target.leaf.server.pauses(&request.key, &self.mailbox);
         self.slots.enter(index, State::Sent(target));

@@ -10,7 +10,7 @@ use super::{MEMORY_PATIENCE, Pipeline, Turn, tapped};
 use crate::buffer::{self, Input, LARGE, Output};
 use crate::clock::Time;
 use crate::meter::{Event, Outcome};
-use crate::pool::Server;
+use crate::pool::{Mailbox, Server};
 use crate::protocol::{Cause, Form, Renderer, Reply, Request};
 use crate::route::Replay;
 use crate::sys;
@@ -22,6 +22,9 @@ impl Pipeline {
     /// Takes the replies that have come.
     #[inline]
     pub fn collect(&mut self, turn: &mut Turn<'_>) {
+        while let Some((number, awaited)) = self.mailbox.take_overdue() {
+            self.hedge(self.slots.index_of(number), awaited, turn);
+        }
         let Some(mut mail) = self.mailbox.take() else { return };
         if mail.len() > 1 {
             // The slots have gone cold while the server worked; their cache misses can overlap.
@@ -40,6 +43,17 @@ impl Pipeline {
             }
         }
         self.mailbox.reuse(mail);
+    }
+
+    /// Hands a read that is overdue to its route, which can ask another copy meanwhile.
+    #[cold]
+    fn hedge(&mut self, index: usize, awaited: Rc<Mailbox>, turn: &Turn<'_>) {
+        let State::Sent(target) = self.slots.leave(index) else { return };
+        let request = target.request(&self.slots[index].request).clone();
+        target.terms.into_iter().for_each(|terms| turn.tree.worker.spares.keep(terms));
+        let replay =
+            Replay { leaf: target.leaf, request, reply: Reply::miss(), awaited: Some(awaited) };
+        self.queue(index, target.fallback, Some(Box::new(replay)));
     }
 
     #[inline(never)]
@@ -90,7 +104,7 @@ impl Pipeline {
         match unsettled {
             None => self.finish(index, reply, Some(&target.leaf.server), turn),
             Some(request) => {
-                let replay = Replay { leaf: target.leaf, request, reply };
+                let replay = Replay { leaf: target.leaf, request, reply, awaited: None };
                 self.queue(index, target.fallback, Some(Box::new(replay)));
             }
         }

@@ -86,6 +86,7 @@ impl Pipeline {
         if let Some(Replay { leaf, reply, .. }) = replay.as_deref().or(overtaken.as_deref()) {
             journey.note_wait(&leaf.server, reply, turn.now.micros_since(slot.started));
         }
+        journey.is_overdue.set(replay.as_ref().is_some_and(|it| it.awaited.is_some()));
         journey.replay.replace(replay);
         journey.script.replace(tree.routes.script());
         journey.meter.set(slot.meter.clone());
@@ -97,7 +98,7 @@ impl Pipeline {
                     if is_missed {
                         replay.leaf.failed(&replay.request, &context);
                     }
-                    replay.reply
+                    replay.into_reply(&context).await
                 }
             };
             context.posted().await;

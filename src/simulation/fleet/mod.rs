@@ -8,7 +8,7 @@ use std::fmt;
 
 use self::events::{Events, Landing, Segment, Span};
 use super::history::{Key, Kind, Operation, Outcome, UNIT, is_counter, parts};
-use super::scenario::Scenario;
+use super::scenario::{Lag, Scenario};
 
 const SECOND: u64 = 1000;
 /// How long a reading of the boards lets a proxy use a server.
@@ -231,7 +231,12 @@ impl Item<'_> {
                 || died(old, life)
                 || it.at >= lately.from
                 || is_troubled(1 << it.server, 1 << it.machine, lately);
-            !it.is_copy && it.at <= stored.until + DELAY && stays
+            // Where none times out, one that was acknowledged is checked, unless it was a broadcast's.
+            let is_checked = scenario.lag == Lag::Alone
+                && !["broadcast", "routing_prefix"]
+                    .iter()
+                    .any(|it| scenario.first.script.contains(it));
+            !it.is_copy && it.at <= stored.until + DELAY && stays && !is_checked
         };
         let is_unchecked = |it: &Landing| {
             let check = Span::new(it.at.saturating_sub(SHUNNED), it.at + DELAY);

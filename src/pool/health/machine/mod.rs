@@ -1,12 +1,16 @@
 //! Decides whether a server is in service, and what its keeper does next. It touches nothing:
 //! events and the time go in, and actions come out.
 
+mod slowness;
+
 use std::collections::BTreeSet;
 use std::mem::{replace, take};
 use std::time::Duration;
 
 use serde::Deserialize;
 
+pub use self::slowness::Finding;
+use self::slowness::Slowness;
 use crate::clock::Time;
 use crate::pool::ServerId;
 
@@ -26,6 +30,7 @@ pub struct Rules {
     pub max_failures: u32,
     pub probe_interval: Duration,
     pub rejoin: Rejoin,
+    pub down_if_slow: bool,
 }
 
 /// A *visit* is one round of the keeper's: a probe unless the server is `Up`, then the flush that
@@ -36,13 +41,13 @@ pub struct Rules {
 /// | `Up`, `Suspect` | `Failed` | `Suspect`; `Down` if refused, or at `max_failures` in a row |
 /// | `Suspect` | `Replied` | `Up` |
 /// | `Up`, `Suspect` | `FlushMissed`, or `Overflowed` under `rejoin = "flush"` | `Down` |
+/// | `Up`, `Suspect` | `Surveyed`, if it is slow under `down_if_slow` | `Down` |
 /// | `Down` | `Idle` | `Down` with a time for the probe; `Returning` once that has come |
 /// | `Down` | `VisitNow` | `Returning` |
-/// | `Returning` | `VisitFailed` | `Down` |
+/// | `Returning` | `VisitFailed`, or `Probed` while it is slow under `down_if_slow` | `Down` |
 /// | `Returning` | `StandInsTold` | `Up`; `Suspect` if its last exchange failed; `Down` if it owes a flush |
 ///
-/// No other event changes the state. A further condition, such as slow, draining or being refilled,
-/// is a variant here with its rows above and its answer in [`Machine::is_up`].
+/// No other event changes the state. Beside it a server may be *slow*; see [`Slowness`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum State {
     #[default]
@@ -62,6 +67,7 @@ pub enum Event {
     Failed {
         refused: bool,
     },
+    Surveyed(Finding),
     /// The log may have a key to deliver.
     Owed,
     /// The full log left out a write, which these servers took instead.
@@ -107,6 +113,8 @@ pub enum Action {
     WakeKeeper,
     ReportDown,
     ReportUp,
+    /// It has become slow, or is slow no more.
+    ReportSlow(bool),
     ReportFullLog(Rejoin),
 }
 
@@ -128,6 +136,9 @@ pub struct Machine {
     backoff: u32,
     /// When the last attempt to return ended, well or badly.
     attempted: Time,
+    slowness: Slowness,
+    /// It is slow and has no traffic, so only a probe can show that it has recovered.
+    probe_due: bool,
 }
 
 impl Machine {
@@ -140,6 +151,14 @@ impl Machine {
             State::Up | State::Suspect => true,
             State::Down { .. } | State::Returning { .. } => false,
         }
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.slowness.is_slow()
+    }
+
+    fn is_out_as_slow(&self, rules: &Rules) -> bool {
+        rules.down_if_slow && self.is_slow()
     }
 
     pub fn is_failing(&self) -> bool {
@@ -162,19 +181,24 @@ impl Machine {
             Event::Failed { refused } => {
                 self.failures = self.failures.saturating_add(1);
                 if refused || self.failures >= rules.max_failures {
-                    return self.go_down();
+                    // What returns may be another process, and is judged afresh.
+                    let was_slow = take(&mut self.slowness).is_slow();
+                    let report = was_slow.then_some(Action::ReportSlow(false));
+                    return report.into_iter().chain(self.go_down()).collect();
                 } else if self.state == State::Up {
                     self.state = State::Suspect;
                 }
                 self.want_visit()
             }
+            Event::Surveyed(finding) => self.survey(finding, now, rules),
             Event::Owed => self.want_visit(),
             Event::Overflowed { stand_ins } => self.overflow(stand_ins, now, rules.rejoin),
             Event::FlushMissed(at) => self.owe_flush(at),
             Event::Idle { jitter } => {
-                Vec::from_iter(self.next_task(now, jitter, rules.probe_interval).map(Action::Start))
+                Vec::from_iter(self.next_task(now, jitter, rules).map(Action::Start))
             }
             Event::VisitNow => vec![Action::Start(self.begin_visit())],
+            Event::Probed if self.is_out_as_slow(rules) && !self.is_up() => self.stay_down(now),
             // Taken now, so that a flush which becomes owed while this one runs is not lost.
             Event::Probed => {
                 vec![Action::Start(self.flush_owed.take().map_or(Task::Deliver, Task::Flush))]
@@ -199,6 +223,18 @@ impl Machine {
                 }
             },
         }
+    }
+
+    fn survey(&mut self, finding: Finding, now: Time, rules: &Rules) -> Vec<Action> {
+        let has_changed = (self.is_up() || self.is_slow()) && self.slowness.note(finding, now);
+        let mut actions = Vec::from_iter(has_changed.then_some(Action::ReportSlow(self.is_slow())));
+        if self.is_out_as_slow(rules) {
+            actions.extend(self.go_down());
+        } else if self.is_slow() && finding == Finding::Unmeasured {
+            self.probe_due = true;
+            actions.extend(self.want_visit());
+        }
+        actions
     }
 
     /// One that is out of service is visited by the clock alone.
@@ -233,14 +269,19 @@ impl Machine {
         actions
     }
 
-    fn next_task(&mut self, now: Time, jitter: f64, interval: Duration) -> Option<Task> {
-        let must_rest = take(&mut self.rest_due);
+    fn next_task(&mut self, now: Time, jitter: f64, rules: &Rules) -> Option<Task> {
+        let (must_rest, interval) = (take(&mut self.rest_due), rules.probe_interval);
         match self.state {
             State::Up | State::Suspect if must_rest => {
                 self.visit_due = true;
                 Some(Task::SleepUntil(now + interval / 10))
             }
             State::Up | State::Suspect => self.visit_due.then(|| self.begin_visit()),
+            // Its way back takes many probes, and has a backoff of its own.
+            State::Down { probe_at: None } if self.is_out_as_slow(rules) => {
+                self.state = State::Down { probe_at: Some(now + interval / 4) };
+                Some(Task::SleepUntil(now + interval / 4))
+            }
             State::Down { probe_at: None } => {
                 // A server that fails again soon after it returned is kept out for longer.
                 let is_forgiven = now > self.attempted + interval * MOST_BACKOFF;
@@ -259,9 +300,10 @@ impl Machine {
 
     fn begin_visit(&mut self) -> Task {
         self.visit_due = false;
+        let probe_due = take(&mut self.probe_due);
         match self.state {
-            State::Up => Task::Deliver,
-            State::Suspect => Task::Probe,
+            State::Up if !probe_due => Task::Deliver,
+            State::Up | State::Suspect => Task::Probe,
             State::Down { .. } | State::Returning { .. } => {
                 self.state = State::Returning { emptied: false };
                 Task::Probe

@@ -7,6 +7,12 @@ use super::*;
 /// The time in milliseconds, the event, and the state and actions that must follow.
 type Step = (u64, Event, State, Vec<Action>);
 
+const RULES: Rules = Rules {
+    max_failures: 3,
+    probe_interval: Duration::from_secs(1),
+    rejoin: Rejoin::Serve,
+    down_if_slow: false,
+};
 const TIMEOUT: Event = Failed { refused: false };
 const REFUSED: Event = Failed { refused: true };
 const IDLE: Event = Idle { jitter: 1.0 };
@@ -60,7 +66,10 @@ fn flushed() -> Vec<Step> {
 }
 
 fn check(rejoin: Rejoin, cases: Vec<(&str, Vec<Step>)>) {
-    let rules = Rules { max_failures: 3, probe_interval: Duration::from_secs(1), rejoin };
+    check_under(Rules { rejoin, ..RULES }, cases);
+}
+
+fn check_under(rules: Rules, cases: Vec<(&str, Vec<Step>)>) {
     for (name, steps) in cases {
         let mut machine = Machine::default();
         for (index, (now, event, state, expected)) in steps.into_iter().enumerate() {
@@ -165,6 +174,39 @@ fn probes_back_off() {
         ("eight good intervals are a fresh start", [
             back(), vec![goes_down(9001, REFUSED), sleeps(9001, IDLE, 10_001)],
         ].concat()),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn slow_servers() {
+    use Finding::*;
+    let finds = |times, finding, state| vec![(0, Surveyed(finding), state, vec![]); times];
+    check(Rejoin::Serve, vec![
+        ("it stays in service, and is probed only for want of traffic", [finds(3, Lagging, Up), vec![
+            (0, Surveyed(Unmeasured), Up, vec![]),
+            (0, Surveyed(Lagging), Up, vec![ReportSlow(true)]),
+            (0, IDLE, Up, vec![]),
+            (0, Surveyed(Unmeasured), Up, vec![WakeKeeper]),
+            (0, IDLE, Up, vec![Start(Probe)]),
+        ], finds(7, KeepingUp, Up), vec![
+            (0, Surveyed(KeepingUp), Up, vec![ReportSlow(false)]),
+        ]].concat()),
+        ("one that is down is not slow", [finds(3, Lagging, Up), vec![
+            (0, Surveyed(Lagging), Up, vec![ReportSlow(true)]),
+            (0, REFUSED, DOWN, vec![ReportSlow(false), ReportDown, WakeKeeper]),
+        ], finds(9, Lagging, DOWN)].concat()),
+    ]);
+    check_under(Rules { down_if_slow: true, ..RULES }, vec![
+        ("it is out until its probes keep up", [finds(3, Lagging, Up), vec![
+            (0, Surveyed(Lagging), DOWN, vec![ReportSlow(true), ReportDown, WakeKeeper]),
+            sleeps(0, IDLE, 250),
+            probes(250, IDLE),
+            (250, Probed, DOWN, vec![WakeKeeper]),
+        ], finds(7, KeepingUp, DOWN), vec![
+            (300, Surveyed(KeepingUp), DOWN, vec![ReportSlow(false)]),
+            probes(300, VisitNow),
+        ], returns(300)].concat()),
     ]);
 }
 

@@ -1,5 +1,7 @@
-//! Turns the servers' counts into figures of the last few seconds. It runs on the control thread,
-//! so that workers only count.
+//! Turns the servers' counts into figures of the last few seconds, and finds the servers that are
+//! slow. It runs on the control thread, so that workers only count.
+
+mod peers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,6 +10,10 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+pub(super) use self::peers::LEAST_LAG;
+use self::peers::Latency;
+pub use self::peers::{Hedge, Peers};
+use super::link::STALL;
 use super::{Health, Host, ServerId};
 use crate::clock::Time;
 use crate::meter::{Meter, Outcome, Reading};
@@ -32,6 +38,7 @@ struct Mark {
     at: Time,
     replies: Reading,
     errors: u64,
+    stalls: u64,
 }
 
 impl Mark {
@@ -52,6 +59,27 @@ impl Mark {
 struct Record {
     older: Mark,
     newer: Mark,
+    last: Mark,
+    latency: Latency,
+}
+
+impl Record {
+    fn add(&mut self, mark: Mark) -> Recent {
+        if mark.at >= self.newer.at + SPAN {
+            self.older = std::mem::replace(&mut self.newer, mark.clone());
+        }
+        let recent = mark.since(&self.older);
+        // A server that is silent has no replies to be timed by.
+        let silence = (mark.stalls > self.last.stalls).then_some(STALL);
+        let median = mark.since(&self.last).p50_seconds.map(Duration::from_secs_f64).or(silence);
+        self.latency = Latency {
+            median: median.or(self.latency.median),
+            is_fresh: median.is_some(),
+            p99: recent.p99_seconds.map(Duration::from_secs_f64),
+        };
+        self.last = mark;
+        recent
+    }
 }
 
 pub struct Survey {
@@ -68,23 +96,32 @@ impl Survey {
         Self { taken: host.clock.now(), host, records: BTreeMap::new() }
     }
 
-    pub fn take<'a>(&mut self, servers: impl Iterator<Item = &'a Arc<Health>>) {
+    pub fn take<'a>(
+        &mut self,
+        servers: impl Iterator<Item = &'a Arc<Health>> + Clone,
+        peers: &[Peers],
+    ) {
         let (now, mut readings) =
             (self.host.clock.now(), self.host.meters.servers.sum(Meter::add_to));
         let mut before = std::mem::take(&mut self.records);
-        for health in servers {
+        for health in servers.clone() {
             let replies = readings.remove(&health.address).unwrap_or_default();
-            let mark = Mark { at: now, replies, errors: health.counts.errors.load(Relaxed) };
+            let [errors, stalls] =
+                [&health.counts.errors, &health.counts.stalls].map(|it| it.load(Relaxed));
             let mut record = before.remove(&health.id).unwrap_or_else(|| {
                 let start = Mark { at: self.taken, ..Mark::default() };
-                Record { older: start.clone(), newer: start }
+                Record {
+                    older: start.clone(),
+                    newer: start.clone(),
+                    last: start,
+                    latency: Latency::default(),
+                }
             });
-            if now >= record.newer.at + SPAN {
-                record.older = std::mem::replace(&mut record.newer, mark.clone());
-            }
-            *health.recent.lock() = mark.since(&record.older);
+            *health.recent.lock() = record.add(Mark { at: now, replies, errors, stalls });
             self.records.insert(health.id, record);
         }
         self.taken = now;
+        Peers::judge(peers, |it| self.records.get(&it.id).map(|it| it.latency).unwrap_or_default());
+        self.host.has_slow.store(servers.into_iter().any(|it| it.is_slow()), Relaxed);
     }
 }
