@@ -47,6 +47,9 @@ impl History {
             let Past { points, servers } = &mut *self.0.borrow_mut();
             let generation = proxy.current.load();
             servers.update(&generation, host.clock.now());
+            // A curve forgets old reads only as it is read.
+            let readings = host.meters.pools.sum(Meter::add_to);
+            generation.pools.iter().for_each(|pool| _ = pool.predict(&readings, host.clock.now()));
             if points.len() == MOST_POINTS {
                 points.pop_front();
             }

@@ -77,6 +77,13 @@ struct Servers<'a> {
 }
 
 fn pool(pool: &Pool, readings: &BTreeMap<String, Reading>, servers: &Servers<'_>) -> Value {
+    let curve = pool.predict(readings, servers.now).into_iter().filter_map(|it| {
+        Some(json!({
+            "memory_bytes": it.memory_bytes,
+            "hit_ratio": it.hit_ratio?,
+            "actual_hit_ratio": it.actual_hit_ratio,
+        }))
+    });
     let counts = readings.get(&pool.name).map(|it| it.outcomes).unwrap_or_default();
     let requests =
         BTreeMap::from_iter(Outcome::ALL.into_iter().map(|(_, result)| result).zip(counts));
@@ -110,6 +117,7 @@ fn pool(pool: &Pool, readings: &BTreeMap<String, Reading>, servers: &Servers<'_>
         "requests": requests,
         "servers": Vec::from_iter(pool.layout.members.iter().map(|it| server(it, servers))),
         "store": store,
+        "curve": Vec::from_iter(curve),
     })
 }
 

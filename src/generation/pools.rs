@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::Generation;
 use crate::config::{self, file::Server};
+use crate::pool::curve::Curve;
 use crate::pool::discovery::{Found, Label};
 use crate::pool::fleet::{Description, Place};
 use crate::pool::placement::{self, Placement};
@@ -98,6 +99,10 @@ impl<'a> PoolBuilder<'a> {
                 self.enlist(member, config);
             }
         }
+        let curve = match old.filter(|old| old.store.is_some() == store.is_some()) {
+            Some(old) => old.curve.clone(),
+            None => Arc::new(Curve::new(store.as_ref().map(|it| it.settings()))),
+        };
         Ok(Pool {
             name: config.name.clone(),
             layout,
@@ -113,6 +118,7 @@ impl<'a> PoolBuilder<'a> {
             layouts,
             share_missed_writes: settings.share_missed_writes,
             store,
+            curve,
         })
     }
 

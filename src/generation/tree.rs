@@ -108,6 +108,7 @@ impl Tree {
         proxy.errands.finish().await;
         let pools =
             self.generation.pools.iter().filter(|it| pool.is_none_or(|own| own.name == it.name));
+        pools.clone().for_each(|it| it.curve.flush(delay, &proxy.host.clock));
         let layouts = Vec::from_iter(pools.filter_map(|it| it.layouts.as_ref()));
         // The flush empties the witnesses: they are read before it, and posted to after it.
         join_all(layouts.iter().map(|it| it.await_clearance(proxy.host.clock.now()))).await;

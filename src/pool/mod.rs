@@ -5,6 +5,7 @@
 //! way to reach a member.
 
 mod connect;
+pub mod curve;
 mod descriptors;
 pub mod dial;
 mod directory;
@@ -28,6 +29,7 @@ mod server;
 mod servers;
 mod survey;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,9 +50,11 @@ pub use server::Server;
 pub use servers::Servers;
 pub use survey::{Hedge, Peers, Survey};
 
+use self::curve::{Curve, Point};
 use self::fleet::{Description, LayoutId, Layouts};
 use self::placement::Placement;
 use crate::clock::Time;
+use crate::meter::Reading;
 use crate::store::Store;
 
 #[derive(Clone)]
@@ -112,9 +116,15 @@ pub struct Pool {
     pub share_missed_writes: bool,
     /// The store of an embedded pool.
     pub store: Option<Arc<Store>>,
+    pub curve: Arc<Curve>,
 }
 
 impl Pool {
+    /// Its miss-ratio curve, given the readings of all pools' meters.
+    pub fn predict(&self, readings: &BTreeMap<String, Reading>, now: Time) -> Vec<Point> {
+        readings.get(&self.name).map(|it| self.curve.read(it, now)).unwrap_or_default()
+    }
+
     /// The members of its layout and of those that it is warmed from.
     pub fn all_members(&self) -> impl Iterator<Item = &Member> {
         let layouts =

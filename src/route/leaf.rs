@@ -11,6 +11,7 @@ use super::{
 };
 use crate::clock::Time;
 use crate::meter::{Meter, Outcome};
+use crate::pool::curve::Curve;
 use crate::pool::{Location, Mailbox, Server, Written};
 use crate::protocol::{BAD_FORMAT, Cause, Command, Effect, Key, Reply, Request};
 
@@ -21,6 +22,7 @@ pub struct Leaf {
     pub pool: Rc<str>,
     pub zone: Option<Rc<str>>,
     pub meter: Arc<Meter>,
+    pub curve: Arc<Curve>,
     /// Other proxies may write to it, and this one is to mind that.
     pub is_shared: bool,
     /// Set where a key can be served by more than one server, whose tokens must not mix.
@@ -71,6 +73,9 @@ impl Leaf {
             reply.cas = reply.cas.wrapping_add(self.mark);
         }
         self.meter.record(Outcome::of(request, reply), micros);
+        if self.curve.samples(&request.key) {
+            self.curve.record(request, reply, self.mark, &self.server.health.host.clock);
+        }
     }
 
     /// When a read is overdue, under `hedge = "auto"`.

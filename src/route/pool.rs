@@ -94,6 +94,7 @@ impl Placed {
                 zone: member.zone.as_deref().map(Rc::from),
                 // Invalidating a phantom is no failure of the pool's.
                 meter: if member.health.is_phantom { Arc::default() } else { meter.clone() },
+                curve: pool.curve.clone(),
                 is_shared: pool.share_missed_writes && pool.store.is_none(),
                 marks_tokens: site.marks_tokens.clone(),
                 mark: Leaf::mark_for(&member.health.address),

@@ -1,6 +1,7 @@
 //! What an operator watches: metrics, `stats`, the admin port, the status page and the log.
 
 mod browser;
+mod curve;
 mod http;
 mod logs;
 mod metrics;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::process::Command;
 
 use crate::support::{Memcached, Proxy, addresses, wait_until};
-use crate::{EMBEDDED, two_pools, two_pools_config};
+use crate::{EMBEDDED, hammer, two_pools, two_pools_config};
 
 #[track_caller]
 fn assert_metrics(proxy: &Proxy, expected: &[(&str, u64)]) {
@@ -84,7 +84,10 @@ fn promtool_finds_nothing_wrong() {
 
 #[test]
 fn the_manual_lists_exactly_the_families_served() {
-    let (manual, page) = (include_str!("../../docs/monitoring.md"), full_page().1);
+    let (manual, proxy) = (include_str!("../../docs/monitoring.md"), full_page().0);
+    // The curve has no hit ratio until it has had some reads.
+    (0..2).for_each(|_| hammer(&mut proxy.client(), b"k"));
+    let page = proxy.http("/metrics").1;
     let families = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     let listed =
         manual.split('`').filter(|it| it.starts_with("shuntly_") || it.starts_with("process_"));

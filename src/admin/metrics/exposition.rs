@@ -34,8 +34,13 @@ impl Exposition {
     }
 
     pub fn gauge(&self, name: &'static str, labels: Labels<'_>, value: u64, help: &'static str) {
+        self.fraction(name, labels, value as f64, help);
+    }
+
+    /// A gauge that need not be whole.
+    pub fn fraction(&self, name: &'static str, labels: Labels<'_>, value: f64, help: &'static str) {
         self.recorder.describe_gauge(name.into(), None, help.into());
-        self.recorder.register_gauge(&key(name, labels), &METADATA).set(value as f64);
+        self.recorder.register_gauge(&key(name, labels), &METADATA).set(value);
     }
 
     pub fn seconds_counter(&mut self, name: &str, seconds: f64, help: &str) {

@@ -1,5 +1,6 @@
 //! `/metrics`: every series, with its help. Labels come from the config, never from keys.
 
+mod curve;
 mod exposition;
 mod process;
 mod store;
@@ -102,6 +103,7 @@ fn routes(out: &mut Exposition, meters: &Meters) {
 fn pools(out: &mut Exposition, meters: &Meters, generation: &Generation) {
     let mut readings = meters.pools.sum(Meter::add_to);
     readings.retain(|name, _| generation.pool(name).is_some());
+    let now = generation.state.host.clock.now();
     outcomes(
         out,
         "shuntly_pool_requests_total",
@@ -116,6 +118,7 @@ fn pools(out: &mut Exposition, meters: &Meters, generation: &Generation) {
         "Time that a pool's servers took to answer.",
     );
     for pool in &generation.pools {
+        curve::report(out, &pool.name, &pool.predict(&readings, now));
         for member in &pool.layout.members {
             let labels = [("pool", pool.name.as_str()), ("server", member.health.address.as_str())];
             out.gauge("shuntly_pool_member", &labels, 1, "1 for each server of each pool.");

@@ -17,7 +17,7 @@ const rounded = (ratio) => percent(ratio === null ? null : Math.round(100 * rati
  * @param {Pool} pool
  * @returns {Element | null} Null until there have been enough reads.
  */
-export function curve({ curve: points = [], store }) {
+export function curve({ curve: points, store }) {
   const [first, last] = [points[0], points.at(-1)];
   if (!last) return null;
   const at = (/** @type {number} */ memory) => points.find((it) => Math.abs(it.memory_bytes / memory - 1) < 0.01);

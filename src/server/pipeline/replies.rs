@@ -76,7 +76,11 @@ impl Pipeline {
         turn: &mut Turn<'_>,
     ) {
         let slot = &self.slots[index];
-        target.leaf.received(&slot.request, &mut reply, turn.now.micros_since(slot.started));
+        target.leaf.received(
+            target.request(&slot.request),
+            &mut reply,
+            turn.now.micros_since(slot.started),
+        );
         if slot.writes || target.terms.is_some() || reply.is_failed() || reply.won {
             return self.look_closer(index, reply, target, turn);
         }

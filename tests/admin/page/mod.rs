@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::browser::{Browser, DESKTOP, PHONE};
 use crate::support::{Memcached, Proxy, Signal, wait_until};
-use crate::{hammer, two_pools, two_pools_config};
+use crate::{EMBEDDED, hammer, two_pools, two_pools_config};
 
 const HOSTILE: &[u8] =
     b"near:<img src=x onerror=alert(1)></script>&amp; +%41\"'\\n\r\n\0\xff\xe2\x80\xae\xc3\xa9";
@@ -149,4 +149,27 @@ fn shows_reloads(browser: &Browser, proxy: &Proxy, server: &Memcached) {
     browser.wait_for("#pools", "0 of them on disk");
     browser.wait_for("#pools .pill.bad", "disk given up");
     browser.wait_for("#problems", "Pool lost has given up its disk");
+}
+
+#[test]
+fn it_counts_each_prefix_and_plots_the_curve() {
+    let routes = "return route.prefix({ a = pools.main, b = pools.main }, pools.main)";
+    let (browser, proxy) = (Browser::start(), Proxy::start(EMBEDDED, routes));
+    browser.open(&proxy);
+    let (mut client, value) = (proxy.client(), "v".repeat(1000));
+    let all = |command: &dyn Fn(u32) -> String| String::from_iter((0..3000).map(command));
+    client.expect(&all(&|key| format!("ms b{key} 1000 q\r\n{value}\r\n")), "");
+    let gets = all(&|key| format!("mg b{key}\r\n"));
+    browser.wait_while("#pools .memory", "Twice the memory, 16 MiB, would give 100% hits", || {
+        client.expect(&gets, &"HD\r\n".repeat(3000));
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    });
+    browser.wait_for("#pools .memory", "4 MiB would give 100% hits, and more would add less");
+    assert!(browser.texts("#pools .memory svg text").contains(&"8 MiB".into()));
+    wait_until("only one prefix has a rate", || {
+        client.get("b");
+        let rates = browser.texts("#routes .row > :last-child");
+        rates.iter().map(|rate| rate != "0" && rate != "–").eq([true, false, true, false])
+    });
+    assert_accessible(&browser, "curve");
 }
