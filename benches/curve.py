@@ -18,6 +18,7 @@ from processes import free_port, start
 from programs import SHUNTLY
 from store import BATCH, PROGRAMS, Cache, name
 
+CACHES = ("embedded", "memcached")
 TRACES = ("Zipf 0.7", "Zipf 1.0", "Shifting keys", "Scans", "TTLs and deletes")
 Item = tuple[bytes, int, int]
 
@@ -90,12 +91,13 @@ def main() -> None:
     parser.add_argument("--mib", type=int, choices=(16, 32, 64, 128, 256), default=32, help="of the middle cache")
     parser.add_argument("--reads", type=int, default=800_000, help="in each trace")
     parser.add_argument("--trace", action="append", choices=TRACES, help="repeatable; the default is all")
+    parser.add_argument("--cache", action="append", choices=CACHES, help="repeatable; the default is both")
     args = parser.parse_args()
     os.sched_setaffinity(0, {1})
     print(f"| Cache | Trace | Hits at {args.mib} MiB | Half: predicted | Real | Twice: predicted | Real |")
     print("|---" * 7 + "|")
     worst = 0.0
-    for program, trace in itertools.product(("embedded", "memcached"), args.trace or TRACES):
+    for program, trace in itertools.product(args.cache or CACHES, args.trace or TRACES):
         ratios = measure(args, program, trace)
         worst = max(worst, abs(ratios[1] - ratios[2]), abs(ratios[3] - ratios[4]))
         print(f"| {program} | {trace} | " + " | ".join(f"{ratio:.1%}" for ratio in ratios) + " |", flush=True)

@@ -30,9 +30,9 @@ REQUESTS = 3_000_000
 
 
 class Cache:
-    def __init__(self, stack: contextlib.ExitStack, program: str, mib: int) -> None:
+    def __init__(self, stack: contextlib.ExitStack, command: str, mib: int) -> None:
         port = free_port()
-        self.pid = start(stack, "0", PROGRAMS[program].format(port=port, mib=mib), port)
+        self.pid = start(stack, "0", command.format(port=port, mib=mib), port)
         self.socket = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -70,7 +70,7 @@ def density() -> None:
         cost = {}
         for program in PROGRAMS:
             with contextlib.ExitStack() as stack:
-                cache = Cache(stack, program, 64)
+                cache = Cache(stack, PROGRAMS[program], 64)
                 for batch in batches((96 << 20) // (size + 40)):
                     cache.store((name(number), size, 0) for number in batch)
                 cost[program] = peak_mib(cache.pid) * 2**20 / cache.items()
@@ -86,7 +86,7 @@ def miss_ratios(workload: str) -> dict[str, float]:
     missed = dict.fromkeys(PROGRAMS, 0)
     counted = 0
     with contextlib.ExitStack() as stack:
-        caches = {program: Cache(stack, program, 64) for program in PROGRAMS}
+        caches = {program: Cache(stack, PROGRAMS[program], 64) for program in PROGRAMS}
         for batch in batches(REQUESTS):
             shifted = workload == "size shift" and batch.start >= REQUESTS // 2
             scanning = workload == "scans" and batch.start % 1_000_000 >= 800_000
@@ -119,7 +119,7 @@ def big(mib: int) -> None:
     rng = random.Random(1)
     for program in PROGRAMS:
         with contextlib.ExitStack() as stack:
-            cache = Cache(stack, program, mib)
+            cache = Cache(stack, PROGRAMS[program], mib)
             longest = 0.0
             for batch in batches(count):
                 began = time.perf_counter()
