@@ -72,8 +72,13 @@ fn exercise(client: &mut Client, rounds: u64) {
     }
 }
 
+fn read(client: &mut Client, rounds: u64) {
+    let keys = String::from_iter((1..REQUESTS_PER_ROUND).map(|it| format!(" k{it}")));
+    (0..rounds).for_each(|_| client.expect(&format!("get{keys}\r\nmg k v\r\n"), "END\r\nEN\r\n"));
+}
+
 fn check(name: &str, pools: &str, routes: &str) {
-    check_after(name, pools, routes, |_| {});
+    check_after(name, pools, routes, |_| {}, exercise);
 }
 
 fn check_after(
@@ -81,6 +86,7 @@ fn check_after(
     pools: &str,
     routes: &str,
     prepare: impl FnOnce(&mut Client),
+    exercise: fn(&mut Client, u64),
 ) -> (Process, Client) {
     let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
     std::fs::write(folder.path().join("routes.lua"), routes).unwrap();
@@ -174,7 +180,8 @@ fn check_with_an_owed_key(server: &Memcached) {
         assert!(client.set("owed", "lost").starts_with("SERVER_ERROR"));
         wait_until("the delete is on its way", || relay.has_delete.get().is_some());
     };
-    let (_proxy, mut client) = check_after("an owed key", &pools, "return pools.main", owe);
+    let (_proxy, mut client) =
+        check_after("an owed key", &pools, "return pools.main", owe, exercise);
     assert_eq!(client.get("owed"), None);
     client.send("set owed 0 0 1\r\n1\r\nset other 0 0 1\r\nx\r\nincr owed 1\r\n");
     wait_until("the other key has gone ahead", || direct.get("other").is_some());
@@ -202,6 +209,12 @@ fn main() -> ExitCode {
     );
     check("the embedded store", &remote, "return pools.spare");
     check_with_an_owed_key(&servers[0]);
-    println!("allocations: 4 passed, 0 failed");
+    // So long that a busy machine causes no hedge.
+    let replicas = format!(
+        "[pools.main]\nservers = {}\nreplicas = 2\nhedge = '900ms'\nspread_reads = true",
+        addresses(&servers)
+    );
+    check_after("reads that may be hedged", &replicas, "return pools.main", |_| {}, read);
+    println!("allocations: 5 passed, 0 failed");
     ExitCode::SUCCESS
 }

@@ -68,8 +68,12 @@ pub(super) async fn write<'a>(
         late: RefCell::default(),
         has_grown: Notify::new(),
     });
+    let has_spares = usize::from(decided.is_some()) + copies.len() > min_writes;
     let writes = (1..).zip(copies).map(async |(place, &copy)| {
-        let seat = (hedge != Hedge::Off).then(|| Seat { quorum: quorum.clone(), place });
+        // A copy that is sure to be needed gets no seat, so that nothing is posted for it.
+        let may_be_late = has_spares && !(quorum.needs_authority && place == 1);
+        let seat =
+            (hedge != Hedge::Off && may_be_late).then(|| Seat { quorum: quorum.clone(), place });
         let reply = copy.call(request, &context.seated(seat)).await;
         if quorum.late.borrow().contains(&place) {
             return None;

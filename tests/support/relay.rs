@@ -199,7 +199,8 @@ async fn pass_requests(
         notes.sent.lock().unwrap().extend(block);
         let passes = |fault| match fault {
             Fault::OnlyVersion => block == b"version\r\nmn\r\n",
-            fault => fault != Fault::Stalled,
+            // What is held is lost with its connection.
+            fault => !matches!(fault, Fault::Stalled | Fault::Cut | Fault::Killed),
         };
         if let Fault::Delayed(delay) = until(&mut faults, passes).await {
             tokio::time::sleep(delay).await;

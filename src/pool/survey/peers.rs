@@ -197,6 +197,16 @@ mod tests {
     }
 
     #[test]
+    fn hedge_is_a_word_or_a_delay() {
+        let delay = Hedge::After(Duration::from_millis(5));
+        assert_eq!(
+            ["auto", "off", "5ms"].map(str::parse),
+            [Hedge::Auto, Hedge::Off, delay].map(Ok)
+        );
+        assert!(["on", "0s", "5", ""].iter().all(|it| it.parse::<Hedge>().is_err()));
+    }
+
+    #[test]
     fn only_a_lone_server_is_compared_with_other_pools() {
         assert_eq!(Rig::new(2).slow_at([70.0, 70.0, 0.1]), [false; 3]);
         assert_eq!(Rig::new(2).slow_at([0.1, 0.1, 70.0]), [false, false, true]);

@@ -14,6 +14,35 @@ fn reads_prefer_the_own_zone_and_tokens_come_from_the_authority() {
 }
 
 #[test]
+fn a_late_read_is_hedged_once_and_only_a_hit_wins() {
+    play(
+        "replicate { a, b, cache, hedge = '5ms' }",
+        "get k      | a get k = later hit x
+         wait 10ms  | b get k = hit y           | hit y
+         release
+         get k      | a get k = later hit x
+         wait 1s    | b get k = miss
+         release    |                           | hit x
+         get k      | a get k = later timeout
+         wait 10ms  | b get k = down
+         release    | cache get k = hit z       | hit z
+         gets k     | a gets k = later hit x
+         wait 1s
+         release    |                           | hit x",
+    );
+    for tree in
+        ["replicate { a, b, hedge = 'off' }", "replicate { route.chunk { a }, b, hedge = 0.005 }"]
+    {
+        play(
+            tree,
+            "get k | a ~ = later miss
+             wait 1s
+             release | | miss",
+        );
+    }
+}
+
+#[test]
 fn writes_go_to_every_copy_and_one_that_missed_owes_the_key() {
     play(
         "replicate { a, b }",

@@ -197,7 +197,11 @@ impl Machine {
             Event::Idle { jitter } => {
                 Vec::from_iter(self.next_task(now, jitter, rules).map(Action::Start))
             }
-            Event::VisitNow => vec![Action::Start(self.begin_visit())],
+            Event::VisitNow => {
+                // Being slow must not keep it from what it is owed.
+                self.slowness = Slowness::default();
+                vec![Action::Start(self.begin_visit())]
+            }
             Event::Probed if self.is_out_as_slow(rules) && !self.is_up() => self.stay_down(now),
             // Taken now, so that a flush which becomes owed while this one runs is not lost.
             Event::Probed => {

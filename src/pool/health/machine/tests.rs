@@ -205,8 +205,13 @@ fn slow_servers() {
             (250, Probed, DOWN, vec![WakeKeeper]),
         ], finds(7, KeepingUp, DOWN), vec![
             (300, Surveyed(KeepingUp), DOWN, vec![ReportSlow(false)]),
-            probes(300, VisitNow),
-        ], returns(300)].concat()),
+            sleeps(300, IDLE, 1300),
+            probes(1300, IDLE),
+        ], returns(1300)].concat()),
+        ("a proxy that stops delivers to it all the same", [finds(3, Lagging, Up), vec![
+            (0, Surveyed(Lagging), DOWN, vec![ReportSlow(true), ReportDown, WakeKeeper]),
+            probes(0, VisitNow),
+        ], returns(0)].concat()),
     ]);
 }
 
