@@ -13,6 +13,10 @@ use super::{Mailbox, Server};
 use crate::clock::Time;
 use crate::protocol::{Cause, Command, Key, Reply, Request};
 
+/// Late writes count towards `missed_writes`. Under a lower limit than this they would overflow
+/// it, and could have a sound server flushed, so every write is waited for.
+const LEAST_ROOM: usize = 1000;
+
 pub enum Written {
     Answered(Reply),
     Late(LateWrite),
@@ -40,13 +44,19 @@ impl Server {
         if self.is_local() {
             return Written::Answered(self.call(request, since).await);
         }
+        let has_room = || health.policy().missed_writes >= LEAST_ROOM;
+        let is_excused = async {
+            excused.await;
+            has_room()
+        };
         // It is sure to be late, so the post need not wait for the other copies.
-        let early = (health.is_slow() && health.is_up()).then(|| health.share_late(key));
+        let early =
+            (health.is_slow() && health.is_up() && has_room()).then(|| health.share_late(key));
         early.as_ref().inspect(|posting| health.host.fleet.post(posting.receipt));
         let answer = tokio::select! {
             biased;
             reply = self.call_by(&outgoing, request, since) => Some(reply),
-            () = excused => self.send_now(&outgoing, request),
+            true = is_excused => self.send_now(&outgoing, request),
         };
         let (None, Some(wire)) = (&answer, outgoing.wire.get()) else {
             // One that has failed is posted as missed.

@@ -87,12 +87,17 @@ pub async fn torment(world: Rc<World>, mut rng: Rng) {
 }
 
 /// Makes the server late for seconds: by more for some proxies than for others, so that their
-/// writes cross, and for some not at all, so that they read what the others pass over.
+/// writes cross, and for some not at all, so that they read what the others pass over. It ends
+/// with the clients' work at the latest.
 fn lag(world: &World, server: usize, rng: &mut Rng) {
+    if world.scenario.first.toml.contains("down_if_slow") {
+        // A server whose paths are always long would be out for good.
+        world.paths().map(|it| it.lock()).for_each(|mut it| it.most_millis = it.most_millis.min(1));
+    }
     let from = Instant::now() + Duration::from_millis(rng.u64(..1000));
-    let until = from + Duration::from_millis(rng.u64(2000..4000));
+    let until = from + Duration::from_millis(rng.u64(2000..7000));
     for (number, machine) in world.machines.iter().enumerate() {
-        let millis = [(); 2].map(|()| [0, rng.u64(5..40), rng.u64(40..150)][rng.usize(..3)]);
+        let millis = [(); 2].map(|()| [0, rng.u64(5..40), rng.u64(40..150), 150][rng.usize(..4)]);
         for (path, millis) in machine.uplink.servers[server].1.iter().zip(millis) {
             path.lock().lag = Some((from..until, Duration::from_millis(millis)));
         }

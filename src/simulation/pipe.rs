@@ -21,9 +21,9 @@ pub struct Path {
     /// Until then, one write in eight is held up for as long as `most_hiccup`.
     pub lossy_until: Instant,
     pub most_hiccup: Duration,
-    /// Between these times, all that is sent takes so much longer.
+    /// Between these times, one write in two takes so much longer, and holds up those behind it.
     pub lag: Option<(Range<Instant>, Duration)>,
-    most_millis: u64,
+    pub most_millis: u64,
     /// How many bytes a connection can have sent that have not been read.
     window: usize,
     rng: Rng,
@@ -53,8 +53,11 @@ impl Path {
         if now < self.lossy_until && self.rng.usize(..8) == 0 {
             most = self.most_hiccup.as_millis() as u64;
         }
-        let lag =
-            self.lag.as_ref().filter(|it| it.0.contains(&now)).map_or(Duration::ZERO, |it| it.1);
+        let lag = self
+            .lag
+            .as_ref()
+            .filter(|it| it.0.contains(&now) && self.rng.bool())
+            .map_or(Duration::ZERO, |it| it.1);
         now.max(self.cut_until) + lag + Duration::from_millis(self.rng.u64(..=most))
     }
 }

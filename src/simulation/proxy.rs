@@ -22,6 +22,7 @@ use super::server::Server;
 use crate::clock::Clock;
 use crate::config::{Config, Flags, Sources};
 use crate::generation::{Backing, Discovered, Generation};
+use crate::meter::Event;
 use crate::net::Stream;
 use crate::pool::{Dialling, Health, Host, Network, Remote};
 use crate::route::ProxyState;
@@ -170,6 +171,10 @@ impl Proxy {
                 .then(|| format!("{}, up: {up}, owed: {owed}, notice: {has_notice}", it.address))
         };
         all.filter_map(trouble).collect()
+    }
+
+    pub fn late_writes(&self) -> u64 {
+        self.service.proxy.host.meters.total(Event::LateWrite)
     }
 }
 

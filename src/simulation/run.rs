@@ -49,16 +49,21 @@ pub async fn run(seed: u64, may_share: bool, log: Log) -> (Vec<String>, Tally) {
     };
     join_all(Vec::from_iter((0..clients).map(work))).await;
     tormentor.abort();
+    world.paths().for_each(|path| path.lock().lag = None);
 
     if world.scenario.has_faults {
         recover(world, rng).await;
     } else {
         sleep(3 * LONGEST).await;
     }
+    let late_writes = if world.scenario.has_faults { world.late_writes() } else { 0 };
     for kind in [Kind::Get, Kind::Set, Kind::Get] {
         sweep(world, kind, rng).await;
     }
     Client::new(world, 0, rng.fork()).make_stale().await;
+    // A server can be slow with no fault, by its paths, and a late write may be deleted there.
+    let (mut keys, has_late) = (world.scenario.keys.clone(), world.late_writes() > late_writes);
+    keys.iter_mut().for_each(|key| key.traits.forgets |= has_late && key.traits.copies);
     let mut arrivals = Arrivals::default();
     for mut server in world.servers.iter().map(|server| server.0.lock()) {
         arrivals.unrepeatable.append(&mut server.arrivals.unrepeatable);
@@ -70,7 +75,7 @@ pub async fn run(seed: u64, may_share: bool, log: Log) -> (Vec<String>, Tally) {
     let (times, machines) = (&world.times.take(), &world.starts.take());
     let run = Run { scenario, events: &world.log.events(), times, machines };
     let (stale, tally) = if scenario.shares { run.check(&history) } else { Default::default() };
-    ([world.breaches.take(), check(&history, &scenario.keys, &arrivals), stale].concat(), tally)
+    ([world.breaches.take(), check(&history, &keys, &arrivals), stale].concat(), tally)
 }
 
 /// One command on every key, through one proxy after another.

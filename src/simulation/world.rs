@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::history::Operation;
 use super::log::Log;
-use super::pipe::Path;
+use super::pipe::{Path, SharedPath};
 use super::proxy::{Proxy, Uplink};
 use super::scenario::{Files, Scenario};
 use super::server::Server;
@@ -81,6 +81,16 @@ impl World {
 
     pub fn proxy(&self, machine: usize) -> Ref<'_, Option<Proxy>> {
         self.machines[machine].proxy.borrow()
+    }
+
+    pub fn paths(&self) -> impl Iterator<Item = &SharedPath> {
+        self.machines.iter().flat_map(|it| &it.uplink.servers).flat_map(|(_, paths)| paths)
+    }
+
+    /// Of the proxies that are running.
+    pub fn late_writes(&self) -> u64 {
+        let of = |machine| self.proxy(machine).as_ref().map_or(0, Proxy::late_writes);
+        (0..self.machines.len()).map(of).sum()
     }
 
     pub fn files(&self) -> Files {

@@ -187,7 +187,7 @@ mod tests {
         for (millis, slow) in [
             ([4.0, 0.1, 0.1], [false, false, false]),
             ([100.0, 0.1, 0.1], [true, false, false]),
-            ([4.0, 0.1, 0.1], [true, false, false]),
+            ([6.0, 0.1, 0.1], [true, false, false]),
             ([100.0, 100.0, 0.1], [true, true, false]),
             ([100.0, 100.0, 900.0], [false, false, true]),
             ([100.0, 100.0, 100.0], [false, false, false]),

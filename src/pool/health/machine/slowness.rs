@@ -8,7 +8,9 @@ use std::time::Duration;
 use crate::clock::Time;
 
 const TO_ENTER: u32 = 4;
-const TO_LEAVE: u32 = 8;
+/// A server that keeps up gains `KEPT_UP` of this with each finding, and one in between gains 1.
+const TO_LEAVE: u32 = 8 * KEPT_UP;
+const KEPT_UP: u32 = 4;
 /// Each relapse doubles `TO_LEAVE`, so many times at most.
 const MOST_RELAPSES: u32 = 5;
 /// To become slow again after this long is no relapse.
@@ -18,7 +20,7 @@ const FORGIVEN: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finding {
     Lagging,
-    /// Not late enough to become slow, and too late to recover.
+    /// Not late enough to become slow, but not far from it.
     Between,
     KeepingUp,
     /// It was sent nothing, while its peers had work.
@@ -30,7 +32,7 @@ pub enum Finding {
 #[derive(Default)]
 pub struct Slowness {
     is_slow: bool,
-    /// Findings in a row that speak for a change.
+    /// What the findings in a row that speak for a change add up to.
     run: u32,
     relapses: u32,
     recovered: Option<Time>,
@@ -45,7 +47,8 @@ impl Slowness {
     pub fn note(&mut self, finding: Finding, now: Time) -> bool {
         self.run = match (finding, self.is_slow) {
             (Finding::Unmeasured, _) => self.run,
-            (Finding::Lagging, false) | (Finding::KeepingUp, true) => self.run + 1,
+            (Finding::Lagging, false) | (Finding::Between, true) => self.run + 1,
+            (Finding::KeepingUp, true) => self.run + KEPT_UP,
             (Finding::Alone, true) => u32::MAX,
             _ => 0,
         };
@@ -81,8 +84,8 @@ mod tests {
         };
         assert!(stays(slowness, &[Lagging, Lagging, Lagging, Between, Lagging, Alone]));
         assert_eq!(count(slowness, Lagging, 0), Some(4));
-        assert!(stays(slowness, &[[KeepingUp; 7].as_slice(), &[Unmeasured, Between]].concat()));
-        assert_eq!(count(slowness, KeepingUp, 0), Some(8));
+        assert!(stays(slowness, &[[KeepingUp; 7].as_slice(), &[Unmeasured, Lagging]].concat()));
+        assert_eq!(count(slowness, Between, 0), Some(32));
     }
 
     #[test]
