@@ -100,19 +100,17 @@ impl Buf {
 
     #[inline(always)]
     pub fn put_number(&mut self, number: impl itoa::Integer + TryInto<u32>) {
-        let mut rest = match number.try_into() {
-            Ok(digit @ ..10) => return self.put(&[b'0' + digit as u8]),
-            Ok(short @ ..100_000_000) => short,
-            _ => return self.put_long_number(number),
-        };
-        // Spelt in a register and stored whole, which spares a call to copy so few bytes.
-        let (mut digits, mut unused) = (0u64, 8);
-        while rest > 0 {
-            digits = digits << 8 | u64::from(b'0' + (rest % 10) as u8);
-            (rest, unused) = (rest / 10, unused - 1);
+        match number.try_into() {
+            Ok(digit @ ..10) => self.put(&[b'0' + digit as u8]),
+            Ok(short @ ..100_000_000) => {
+                let digits = eight_digits(short);
+                let zeros = digits.trailing_zeros() / 8;
+                // Stored whole, which spares a call to copy so few bytes.
+                self.put(&((digits | u64::from_le_bytes([b'0'; 8])) >> (8 * zeros)).to_le_bytes());
+                self.data.truncate(self.data.len() - zeros as usize);
+            }
+            _ => self.put_long_number(number),
         }
-        self.put(&digits.to_le_bytes());
-        self.data.truncate(self.data.len() - unused);
     }
 
     #[inline(never)]
@@ -149,6 +147,16 @@ impl Buf {
     }
 }
 
+/// One decimal digit in each byte, the first lowest. Each step splits every lane in two at once.
+#[inline(always)]
+fn eight_digits(number: u32) -> u64 {
+    let fours = u64::from(number / 10_000) | u64::from(number % 10_000) << 32;
+    let hundreds = ((fours * 10_486) >> 20) & 0x7f_0000_007f;
+    let twos = hundreds | (fours - 100 * hundreds) << 16;
+    let tens = ((twos * 103) >> 10) & 0x000f_000f_000f_000f;
+    tens | (twos - 10 * tens) << 8
+}
+
 impl Deref for Buf {
     type Target = [u8];
 
@@ -175,7 +183,9 @@ mod tests {
     fn numbers_of_every_length_are_spelt_in_full() {
         let edges = (0..19).flat_map(|power| [-1, 0, 1].map(|step| 10i64.pow(power) + step));
         let (mut buf, mut expected) = (Buf::default(), String::new());
-        for number in edges.flat_map(|number| [number, -number]) {
+        for number in
+            edges.flat_map(|number| [number, -number]).chain((0..10_000).map(|it| it * 10_001))
+        {
             buf.put_number(number);
             expected += &number.to_string();
         }

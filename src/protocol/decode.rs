@@ -307,12 +307,15 @@ fn small_hit<'a>(input: &'a [u8], key: &[u8]) -> Option<(Reply, usize, &'a [u8])
 /// A space and a number of up to 19 digits, which cannot overflow, and what follows them.
 #[inline(always)]
 fn field(input: &[u8]) -> Option<(u64, &[u8])> {
-    let digits = input.strip_prefix(b" ")?;
-    let (mut number, mut len) = (0, 0);
-    while let Some(digit @ b'0'..=b'9') = digits.get(len).filter(|_| len < 19) {
-        (number, len) = (number * 10 + u64::from(digit - b'0'), len + 1);
+    let [b' ', first @ b'0'..=b'9', rest @ ..] = input else { return None };
+    let mut number = u64::from(first - b'0');
+    for len in 0..19 {
+        match rest.get(len)?.wrapping_sub(b'0') {
+            digit @ ..10 => number = number.wrapping_mul(10).wrapping_add(digit.into()),
+            _ => return Some((number, &rest[len..])),
+        }
     }
-    (len > 0).then(|| (number, &digits[len..]))
+    None
 }
 
 /// The reply in one line, and the length of the value that follows it, if any.

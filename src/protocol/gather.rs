@@ -83,7 +83,10 @@ impl Gather {
             (self.passed, self.taken) = (self.passed - 1, self.taken + 1);
         }
         self.is_open = true;
-        waiting.swap_remove_front(index).map(|(_, owner)| owner)
+        if index > 0 {
+            waiting.swap(0, index);
+        }
+        waiting.pop_front().map(|(_, owner)| owner)
     }
 
     /// Gives the same reply to every key of the command at the front that is still waiting.

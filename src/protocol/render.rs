@@ -59,8 +59,13 @@ impl Renderer {
     pub fn value_line(out: &mut Output, request: &Request, flags: u32, len: usize, cas: u64) {
         out.put(b"VALUE ");
         request.key.put(out);
-        out.put_field(b" ", flags);
-        out.put_field(b" ", len);
+        if flags == 0 {
+            out.put(b" 0 ");
+        } else {
+            out.put_field(b" ", flags);
+            out.put(b" ");
+        }
+        out.put_number(len);
         if request.wants_token {
             out.put_field(b" ", cas);
         }

@@ -219,7 +219,7 @@ impl Route for Rc<Leaf> {
         Vec::new()
     }
 
-    #[inline]
+    #[inline(always)]
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
         let (health, key) = (&self.server.health, &request.key);
         // The pipeline keeps a plain request behind the client's earlier calls on its key.

@@ -148,14 +148,19 @@ impl<'a> Conversation<'a> {
         let (before, link, meter) = (queue.waiting.len(), self.link, &*self.meter);
         // Requests that were queued in one turn are timed together.
         let (mut queued, mut together) = (now, 0);
-        let decoded = self.decoder.decode(&mut self.input, &mut queue.waiting, |owner, reply| {
-            if owner.queued != queued && together > 0 {
-                meter.time(std::mem::take(&mut together), now.micros_since(queued));
-            }
-            (queued, together) = (owner.queued, together + 1);
-            meter.count(link.outcome(&owner, &reply));
-            owner.post(reply);
-        });
+        let decoded = self.decoder.decode(
+            &mut self.input,
+            &mut queue.waiting,
+            #[inline(always)]
+            |owner, reply| {
+                if owner.queued != queued && together > 0 {
+                    meter.time(std::mem::take(&mut together), now.micros_since(queued));
+                }
+                (queued, together) = (owner.queued, together + 1);
+                meter.count(link.outcome(&owner, &reply));
+                owner.post(reply);
+            },
+        );
         meter.time(together, now.micros_since(queued));
         let answered = before - queue.waiting.len();
         self.link.linger.iter().for_each(|linger| linger.note_ended(answered));
