@@ -6,6 +6,7 @@ use mlua::{Lua, Value};
 
 use super::arguments::{self, Arguments, entries};
 use super::builder::Builder;
+use super::runner::Runner;
 use super::sandbox::Budget;
 use crate::logging::printable;
 use crate::route::Node;
@@ -18,6 +19,7 @@ pub struct Call<'a> {
     pub lua: &'a Lua,
     pub builder: &'a Rc<Builder>,
     pub budget: &'a Budget,
+    pub runner: &'a Rc<Runner>,
     pub first: Value,
     pub second: Value,
     pub third: Value,

@@ -239,7 +239,11 @@ fn select(call: &Call<'_>) -> Made {
 }
 
 fn custom(call: &Call<'_>) -> Made {
-    call.marking_tokens().add(Custom::new(call.function()?, call.budget.clone()))
+    call.marking_tokens().add(Custom::new(
+        call.function()?,
+        call.budget.clone(),
+        call.runner.clone(),
+    ))
 }
 
 fn lease(call: &Call<'_>) -> Made {

@@ -1,15 +1,14 @@
 //! `route.custom`: a Lua function sends what it likes and returns the reply.
 
+use std::pin::pin;
 use std::rc::Rc;
 
-use futures_util::StreamExt;
-use futures_util::future::join_all;
-use futures_util::stream::FuturesUnordered;
-use mlua::{Error, Function, Result, Table, Value};
+use mlua::Function;
 
-use super::exchange::{Call, LuaReply, LuaRequest, MOST_MESSAGES, pass_on};
+use super::exchange::pass_on;
 use super::function::{failed, place};
 use super::message;
+use super::runner::Runner;
 use super::sandbox::{Budget, describe};
 use super::value::LuaRoute;
 use crate::protocol::{Command, Key, Reply, Request};
@@ -19,57 +18,12 @@ pub struct Custom {
     function: Function,
     place: String,
     budget: Budget,
-}
-
-/// Each item of the list is a route, which gets `shared`, or a pair `{ route, req }`.
-fn targets(list: &Table, shared: &Value) -> Result<Vec<(Rc<Node>, LuaRequest)>> {
-    let target = |item: Result<Value>| {
-        let (route, sent) = match item? {
-            Value::Table(pair) => (pair.raw_get(1)?, pair.raw_get(2)?),
-            route => (route, shared.clone()),
-        };
-        Ok((
-            super::arguments::route(&route, "each item").map_err(Error::runtime)?,
-            LuaRequest::of(&sent)?,
-        ))
-    };
-    list.sequence_values().take(MOST_MESSAGES + 1).map(target).collect()
-}
-
-/// `route.all(list, req)`: every reply, in the list's order.
-pub async fn all((list, shared): (Table, Value)) -> Result<Vec<LuaReply>> {
-    let targets = targets(&list, &shared)?;
-    let sends = targets
-        .iter()
-        .map(|(route, request)| request.send(route.clone()))
-        .collect::<Result<Vec<_>>>()?;
-    targets
-        .iter()
-        .zip(join_all(sends).await)
-        .map(|((_, request), reply)| request.answered(reply))
-        .collect()
-}
-
-/// `route.first(list, req)`: the first reply that is no failure, and its position. The other
-/// requests still run to their end.
-pub async fn first((list, shared): (Table, Value)) -> Result<(LuaReply, usize)> {
-    let targets = targets(&list, &shared)?;
-    let mut running = FuturesUnordered::new();
-    for (index, (route, request)) in targets.iter().enumerate() {
-        let send = request.send(route.clone())?;
-        running.push(tokio::task::spawn_local(async move { (index, send.await) }));
-    }
-    while let Some(Ok((index, reply))) = running.next().await {
-        if !reply.is_failed() || running.is_empty() {
-            return Ok((targets[index].1.answered(reply)?, index + 1));
-        }
-    }
-    Err(Error::runtime("route.first needs at least one route"))
+    runner: Rc<Runner>,
 }
 
 impl Custom {
-    pub fn new(function: Function, budget: Budget) -> Self {
-        Self { place: place(&function), function, budget }
+    pub fn new(function: Function, budget: Budget, runner: Rc<Runner>) -> Self {
+        Self { place: place(&function), function, budget, runner }
     }
 
     async fn answer(
@@ -88,15 +42,16 @@ impl Custom {
         request: &Request,
         how: Option<&Invalidation>,
         context: &Context,
-    ) -> std::result::Result<Reply, String> {
-        let (call, given) = Call::new(request, how, context);
-        let running = self.function.call_async::<Value>(given);
+    ) -> Result<Reply, String> {
+        let call = self.runner.calls.start(request, how, context);
+        let running = pin!(self.runner.run(&self.function, call.given()));
         let returned = self.budget.run_async(running).await.map_err(|error| describe(&error))?;
         let mut reply = match LuaRoute::node(&returned) {
-            Some(route) => pass_on(&route, request, how, &call.context).await,
-            None => LuaReply::held_by(&returned).ok_or_else(|| {
-                let (place, kind) = (&self.place, returned.type_name());
-                format!("{place}: the function returned {kind}, not a reply or a route")
+            Some(route) => pass_on(&route, request, &call).await,
+            None => self.runner.calls.reply(&returned).map(|(.., it)| it).map_err(|_| {
+                let is_handle = returned.is_light_userdata();
+                let kind = if is_handle { "userdata" } else { returned.type_name() };
+                format!("{}: the function returned {kind}, not a reply or a route", self.place)
             })?,
         };
         // Whatever the function sent may have taken effect, so a failure is not safe to retry.

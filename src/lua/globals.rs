@@ -9,9 +9,10 @@ use mlua::{
 
 use super::builder::Builder;
 use super::call::Call;
+use super::constructors;
+use super::runner::Runner;
 use super::sandbox::Sandbox;
 use super::value::{LuaRoute, NUMBERS};
-use super::{constructors, custom};
 use crate::logging::{limited, printable};
 use crate::meter::Counter;
 use crate::units::suggest;
@@ -22,12 +23,12 @@ const LONGEST_LOG: usize = 1024;
 pub fn install(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<()> {
     let (lua, globals) = (&sandbox.lua, sandbox.lua.globals());
     lua.set_named_registry_value(NUMBERS, lua.create_table()?)?;
-    let pools = lua.create_table()?;
+    let (pools, route) = (lua.create_table()?, route_table(sandbox, builder)?);
     for pool in &builder.pools {
         pools.set(pool.name.as_str(), expose(lua, builder, LuaRoute(pool.node.clone()))?)?;
     }
     globals.set("pools", strict(lua, pools, "pool")?)?;
-    globals.set("route", strict(lua, route_table(sandbox, builder)?, "route constructor")?)?;
+    globals.set("route", strict(lua, route, "route constructor")?)?;
     globals.set("zone", builder.zone.as_deref())?;
     let info = logger(lua, |line| limited!(info, line, "script"))?;
     let warn = logger(lua, |line| limited!(warn, line, "script"))?;
@@ -42,8 +43,9 @@ pub fn install(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<()> {
 
 fn route_table(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<Table> {
     let (lua, table) = (&sandbox.lua, sandbox.lua.create_table()?);
+    let runner = Runner::install(lua, sandbox.budget().memory(), &table)?;
     for (name, construct) in constructors::ALL {
-        let (builder, budget) = (builder.clone(), sandbox.budget());
+        let (builder, budget, runner) = (builder.clone(), sandbox.budget(), runner.clone());
         let function = lua.create_function(move |lua, (first, second, third)| {
             let made = match builder.is_finished() && !["miss", "reject"].contains(&name) {
                 true => Err("make this route when the script loads, outside the function".into()),
@@ -51,6 +53,7 @@ fn route_table(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<Table> {
                     lua,
                     builder: &builder,
                     budget: &budget,
+                    runner: &runner,
                     first,
                     second,
                     third,
@@ -61,8 +64,6 @@ fn route_table(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<Table> {
         })?;
         table.set(name, function)?;
     }
-    table.set("all", lua.create_async_function(|_, arguments| custom::all(arguments))?)?;
-    table.set("first", lua.create_async_function(|_, arguments| custom::first(arguments))?)?;
     Ok(table)
 }
 

@@ -13,6 +13,7 @@ mod exchange;
 mod function;
 mod globals;
 mod message;
+mod runner;
 mod sandbox;
 mod select;
 #[cfg(test)]

@@ -2,13 +2,14 @@
 
 use std::rc::Rc;
 
-use mlua::{MetaMethod, Result, UserData, UserDataMethods, UserDataRef, Value};
+use mlua::{MetaMethod, Table, UserData, UserDataFields, UserDataMethods, Value};
 
-use super::exchange::{LuaReply, LuaRequest};
 use crate::route::Node;
 
 /// The registry's table from each route made at load to its number.
 pub const NUMBERS: &str = "route numbers";
+/// The registry's table of what a route can do.
+pub const METHODS: &str = "route methods";
 
 #[derive(Clone)]
 pub struct LuaRoute(pub Rc<Node>);
@@ -22,13 +23,11 @@ impl LuaRoute {
 impl UserData for LuaRoute {
     fn add_methods<M: UserDataMethods<Self>>(methods: &mut M) {
         methods.add_meta_method(MetaMethod::ToString, |_, this, ()| Ok(this.0.route.describe()));
-        methods.add_async_function("send", |_, arguments| send(arguments));
     }
-}
 
-/// `route:send(req)`
-async fn send((route, sent): (UserDataRef<LuaRoute>, Value)) -> Result<LuaReply> {
-    let request = LuaRequest::of(&sent)?;
-    let reply = request.send(route.0.clone())?.await;
-    request.answered(reply)
+    fn add_fields<F: UserDataFields<Self>>(fields: &mut F) {
+        fields.add_meta_field_with(MetaMethod::Index, |lua| {
+            lua.named_registry_value::<Table>(METHODS)
+        });
+    }
 }

@@ -202,7 +202,7 @@ impl Budget {
         Ok(())
     }
 
-    pub(super) fn memory(&self) -> usize {
+    pub fn memory(&self) -> usize {
         self.0.memory
     }
 

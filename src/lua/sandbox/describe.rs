@@ -114,7 +114,8 @@ fn script_frames(traceback: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_internal(place: &str) -> bool {
-    [PRELUDE, "route.select", "shuntly test"].contains(&file(place)) || place.contains("__mlua")
+    [PRELUDE, "route.select", "route.custom", "shuntly test"].contains(&file(place))
+        || place.contains("__mlua")
 }
 
 fn file(place: &str) -> &str {

@@ -1,7 +1,7 @@
 //! A Lua state that a script can neither leave, fill nor hang.
 //!
 //! Scripts run in an environment of their own, filled from the state's globals at each `load`.
-//! mlua needs `coroutine` among the globals, and this keeps it from scripts. Only source text is
+//! The proxy needs `coroutine` among the globals, and this keeps it from scripts. Only source text is
 //! ever compiled. Loading is deterministic, so that every worker builds the same routes.
 
 mod budget;
@@ -62,7 +62,8 @@ impl Sandbox {
         limits: Limits,
         modules: impl Fn(&str) -> std::result::Result<(String, Vec<u8>), String> + 'static,
     ) -> Result<Sandbox> {
-        let libraries = StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::UTF8;
+        let libraries =
+            StdLib::COROUTINE | StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::UTF8;
         let lua = Lua::new_with(libraries, LuaOptions::default())?;
         let budget = Budget::install(&lua, limits)?;
         let set_loading = library::install(&lua, &budget)?;

@@ -41,3 +41,25 @@ fn a_failure_after_a_send_is_not_safe_to_retry() {
         "get k |  | refused the route script failed ~",
     );
 }
+
+#[test]
+fn a_request_that_is_kept_never_stands_for_a_later_one() {
+    play(
+        "custom(function(req) kept = kept or req return a:send(kept) end)",
+        "get k | a get k | miss
+         get j |         | refused the route script failed ~",
+    );
+}
+
+#[test]
+fn a_function_can_catch_its_misuse_of_send() {
+    play(
+        "custom(function(req)
+           local reply = a:send(req)
+           assert(not pcall(a.send, a, reply) and not pcall(a.send, req) and not pcall(route.all, a))
+           assert(not pcall(req.miss, reply) and getmetatable(req) == false)
+           return b:send(req)
+         end)",
+        "get k | a get k; b get k = hit x | hit x",
+    );
+}
