@@ -108,6 +108,10 @@ async fn recover(world: &Rc<World>, rng: &mut Rng) {
         }
         sleep(Duration::from_millis(100)).await;
     }
+    // A server that hung up on handshakes is taken to lack commands until it is greeted again.
+    if world.servers.iter().any(|it| it.0.lock().mischief.is_some()) {
+        sleep(Duration::from_secs(2) * world.scenario.pace).await;
+    }
     world.log.note(|| "all is calm".into());
     world.is_calm.set(true);
     // Commands whose clients went away have ended by now.
