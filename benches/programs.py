@@ -94,7 +94,7 @@ def shuntly_config(setup: Setup, routes: str) -> Path:
     main = f"servers = {setup.servers()}" if setup.backends else 'embedded = { memory = "1024MiB" }'
     config += f"[pools.main]\n{main}\n"
     if routes:
-        config += f"[pools.spare]\nembedded = {{}}\n[pools.replicated]\n{main}\nreplicas = 2\n"
+        config += f"[pools.spare]\nembedded = {{}}\n[pools.near]\nembedded = {{}}\n[pools.replicated]\n{main}\nreplicas = 2\n"
     return setup.write("shuntly.toml", config)
 
 

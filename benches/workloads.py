@@ -42,6 +42,7 @@ WORKLOADS = {
     "single": Workload(clients=1),
     "fanin": FANIN,
     "pipeline": PIPELINE,
+    "gets": replace(PIPELINE, set_percent=0),
     "multiget": MULTIGET,
     "large": LARGE,
     "meta": replace(PIPELINE, protocol="meta"),
