@@ -30,6 +30,10 @@ pub struct HotKey {
     pub requests_per_second: u32,
 }
 
+fn place(key: &Key) -> usize {
+    (key.hash() >> 32) as usize % BUCKETS
+}
+
 impl Bucket {
     fn votes_at(&self, second: u32) -> u32 {
         self.votes.checked_shr(second.saturating_sub(self.second)).unwrap_or(0)
@@ -70,6 +74,12 @@ impl Sampler {
         self.vote(key, weight, now).map_or(0, |bucket| bucket.votes)
     }
 
+    /// The same, without adding any.
+    pub fn count(&self, key: &Key, now: Time) -> u32 {
+        let bucket = self.0.get().map(|buckets| buckets[place(key)].lock());
+        bucket.filter(|it| it.hash == key.hash()).map_or(0, |it| it.votes_at(now.seconds()))
+    }
+
     /// Adds a client's request that the [`Stride`] has picked.
     pub fn sample(&self, key: &Key, listener: &Arc<str>, now: Time) {
         if let Some(mut bucket) = self.vote(key, Self::STRIDE, now)
@@ -84,7 +94,7 @@ impl Sampler {
         const EMPTY: Bucket =
             Bucket { hash: 0, votes: 0, second: 0, len: 0, key: [0; MAX_KEY], listener: None };
         let buckets = self.0.get_or_init(|| (0..BUCKETS).map(|_| Mutex::new(EMPTY)).collect());
-        let mut bucket = buckets[(key.hash() >> 32) as usize % BUCKETS].lock();
+        let mut bucket = buckets[place(key)].lock();
         (bucket.votes, bucket.second) = (bucket.votes_at(now.seconds()), now.seconds());
         if bucket.hash != key.hash() {
             if bucket.votes > weight {

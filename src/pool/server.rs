@@ -270,7 +270,7 @@ impl Server {
             }
             // The delete that is owed would leave nothing to read.
             Standing::Owed if request.is_read() => return Reply::miss(),
-            Standing::Owed if self.settled(&request.key).await => {}
+            Standing::Owed if Box::pin(self.settled(&request.key)).await => {}
             _ => return Reply::failed(Cause::Down, false),
         }
         self.exchange_by(outgoing, request).await

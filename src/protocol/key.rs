@@ -86,8 +86,18 @@ impl Key {
         }
     }
 
+    #[inline]
     pub fn concat(parts: &[&[u8]]) -> Self {
-        Self::new(&Bytes::concat(parts))
+        let (mut bytes, mut len) = ([0; SHORT], 0);
+        for part in parts {
+            let Some(room) = bytes.get_mut(len..len + part.len()) else {
+                return Self::new(&Bytes::concat(parts));
+            };
+            room.copy_from_slice(part);
+            len += part.len();
+        }
+        let (hash, is_graphic) = (xxh3_64(&bytes[..len]), is_graphic(&bytes[..len]));
+        Self { hash, storage: Storage::Short(Short { bytes, len: len as u8, is_graphic }) }
     }
 
     #[inline]

@@ -59,7 +59,7 @@ pub struct Journey {
     /// When the client's command, with all its keys, came in.
     pub started: Time,
     pub meter: Cell<Option<Rc<Arc<Meter>>>>,
-    /// The client's request was admitted before, and its reply dropped for lack of room.
+    /// Its limits have let the client's request through before.
     pub is_repeat: Cell<bool>,
     /// The plain path has found the read overdue, and has paid for its hedge.
     pub is_overdue: Cell<bool>,

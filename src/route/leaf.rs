@@ -98,8 +98,8 @@ impl Leaf {
 
     async fn ask(&self, request: &Request, context: &Context) -> Reply {
         let started = context.now();
-        let unmarked = self.is_marked(request).then(|| self.unmarked(request));
-        let (sent, since) = (unmarked.as_ref().unwrap_or(request), context.journey.since.get());
+        let unmarked = self.is_marked(request).then(|| Box::new(self.unmarked(request)));
+        let (sent, since) = (unmarked.as_deref().unwrap_or(request), context.journey.since.get());
         let mut reply = match context.seat.as_ref().filter(|_| sent.effect() == Effect::Overwrite) {
             None => self.server.call(sent, since).await,
             Some(seat) => {
@@ -123,7 +123,7 @@ impl Leaf {
     /// The server's reply, after any second try that is safe.
     async fn obtain(&self, request: &Request, context: &Context) -> Reply {
         let mut reply = match context.replayed(self, request) {
-            Some(replay) => replay.into_reply(context).await,
+            Some(replay) => Box::pin(replay.into_reply(context)).await,
             None => self.ask(request, context).await,
         };
         // The server may just have closed an idle connection, or been restarted.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::{Answer, Context, Node, ProxyState, Route, unlabelled};
+use super::{Answer, Context, Node, Plan, ProxyState, Route, Walk, unlabelled};
 use crate::clock::Time;
 use crate::meter::Event;
 use crate::protocol::{Reply, Request};
@@ -42,12 +42,15 @@ impl Limit {
         Self { child, per_second, burst, bucket }
     }
 
-    fn admits(&self, context: &Context) -> bool {
+    /// Takes a token, if there is one.
+    #[inline]
+    fn admits(&self, now: Time) -> bool {
         let (tokens, counted) = &mut *self.bucket.lock();
-        let now = context.now();
-        let earned =
-            now.micros_since(std::mem::replace(counted, now)) as f64 / 1e6 * self.per_second;
-        *tokens = self.burst.min(*tokens + earned);
+        // Another worker's turn may have begun later than this one's.
+        if now > *counted {
+            let micros = now.micros_since(std::mem::replace(counted, now));
+            *tokens = self.burst.min(*tokens + micros as f64 / 1e6 * self.per_second);
+        }
         let admitted = *tokens >= 1.0;
         *tokens -= f64::from(admitted);
         admitted
@@ -63,9 +66,26 @@ impl Route for Limit {
         unlabelled([&self.child])
     }
 
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        if walk.is_repeat {
+            return self.child.plan(request, walk);
+        } else if !self.admits(walk.now) {
+            return Plan::call(this);
+        }
+        let plan = self.child.plan(request, walk);
+        if !matches!(plan, Plan::Call(_)) {
+            return plan;
+        }
+        // A route above may take the call over, so it is the call that takes the token.
+        self.bucket.lock().0 += 1.0;
+        Plan::call(this)
+    }
+
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async {
-            if context.journey.is_repeat.get() || self.admits(context) {
+            // On the way to a reply that is being replayed, the plan has taken the token.
+            let is_paid = context.journey.is_repeat.get() || context.is_replaying();
+            if is_paid || self.admits(context.now()) {
                 return self.child.call(request, context).await;
             }
             context.count(Event::Limited);

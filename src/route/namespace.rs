@@ -18,7 +18,8 @@ use super::digest::shorten;
 use super::inspection::Holds;
 use super::near::Near;
 use super::{
-    Answer, Context, Explanation, Invalidation, Node, ProxyState, Route, Traits, unlabelled,
+    Answer, Context, Explanation, Invalidation, Node, Plan, ProxyState, Route, Traits, Walk,
+    unlabelled,
 };
 use crate::buffer::Bytes;
 use crate::logging::printable;
@@ -45,6 +46,11 @@ fn stamp_key(name: &[u8]) -> Key {
     shorten(Key::concat(&[STAMP_PREFIX, name]))
 }
 
+/// Asking for a token sends the read to the authority of a replicated route.
+fn read_of(stamp: Key) -> Request {
+    Request { wants_token: true, ..Request::new(Command::Get, stamp) }
+}
+
 impl Namespace {
     /// `identity` stands for the child, as for [`Near::new`].
     pub fn new(
@@ -62,7 +68,10 @@ impl Namespace {
 
     /// The namespace with its separator, and the rest of the key.
     fn split<'a>(&self, key: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
-        let at = memchr::memmem::rfind(key, &self.separator)?;
+        let at = match self.separator[..] {
+            [byte] => memchr::memrchr(byte, key),
+            _ => memchr::memmem::rfind(key, &self.separator),
+        }?;
         (!key.starts_with(RECORD_PREFIX)).then(|| key.split_at(at + self.separator.len()))
     }
 
@@ -72,9 +81,7 @@ impl Namespace {
 
     /// A hit whose value is the stamp, a miss, or a failure.
     async fn known(&self, key: &Key, context: &Context) -> Reply {
-        // Asking for a token sends the read to the authority of a replicated route.
-        let read = Request { wants_token: true, ..Request::new(Command::Get, key.clone()) };
-        self.stamps.recall(&read, context).await
+        self.stamps.recall(&read_of(key.clone()), context).await
     }
 
     /// The stamp on the servers, which later reads go by too. It is never a miss.
@@ -151,6 +158,17 @@ impl Route for Namespace {
 
     fn branches(&self) -> Vec<(String, &Rc<Node>)> {
         unlabelled([&self.child])
+    }
+
+    /// A read needs no call while its stamp is known.
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        let Some((name, rest)) = self.split(&request.key) else {
+            return self.child.plan(request, walk);
+        };
+        let is_plain = request.is_read() && request.key.len() <= MAX_KEY;
+        let stamp = is_plain.then(|| self.stamps.at_hand(&read_of(stamp_key(name)), walk));
+        let Some(stamp) = stamp.flatten() else { return Plan::call(this) };
+        self.child.plan_changed(this, request.with_key(self.fold(name, stamp.data(), rest)), walk)
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

@@ -102,13 +102,25 @@ pub struct Walk<'a> {
     pub reply: Option<Reply>,
     /// How long the server may take before the fallback is called to hedge.
     pub hedge: Option<Duration>,
+    /// The request has been let through its limits before.
+    pub is_repeat: bool,
     depth: usize,
 }
 
 impl<'a> Walk<'a> {
     #[inline]
     pub fn new(worker: &'a WorkerState, origin: &'a Rc<Origin>, now: Time) -> Self {
-        Self { worker, origin, now, meter: None, terms: None, reply: None, hedge: None, depth: 0 }
+        Self {
+            worker,
+            origin,
+            now,
+            meter: None,
+            terms: None,
+            reply: None,
+            hedge: None,
+            is_repeat: false,
+            depth: 0,
+        }
     }
 
     fn terms(&mut self) -> &mut Terms {

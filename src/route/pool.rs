@@ -182,7 +182,14 @@ impl Route for Placed {
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
-        Box::pin(self.serve(request, context))
+        let key = &request.key;
+        match (&self.layout.placement, &self.replication) {
+            // As in a plan, the server's own node has nothing to add.
+            (Some(placement), None) => {
+                self.leaves[placement.first(key, key.hash())].call(request, context)
+            }
+            _ => Box::pin(self.serve(request, context)),
+        }
     }
 
     fn outlook(&self, request: &Request, origin: &Origin) -> Outlook {

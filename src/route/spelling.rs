@@ -18,8 +18,9 @@ use crate::protocol::Key;
 pub struct Spellings {
     /// None begins with another, so a key can be taken apart in only one way.
     words: RefCell<BTreeSet<Vec<u8>>>,
+    /// A bit for each byte that a word has started with, which spares most keys the search.
+    starts: [Cell<u64>; 4],
     has_routing_prefixes: Cell<bool>,
-    has_slashed_word: Cell<bool>,
 }
 
 impl Spellings {
@@ -45,14 +46,19 @@ impl Spellings {
                 waiting.push(longer);
             }
             words.insert(word.to_vec());
-            self.has_slashed_word.update(|has| has || word[0] == b'/');
+            self.starts[usize::from(word[0] / 64)].update(|bits| bits | 1 << (word[0] % 64));
         }
+    }
+
+    fn may_start(&self, byte: u8) -> bool {
+        self.starts[usize::from(byte / 64)].get() >> (byte % 64) & 1 == 1
     }
 
     fn trim<'a>(&self, mut key: &'a [u8]) -> &'a [u8] {
         let words = self.words.borrow();
         loop {
-            let word = words.range::<[u8], _>((Unbounded, Included(key))).next_back();
+            let search = |_| words.range::<[u8], _>((Unbounded, Included(key))).next_back();
+            let word = key.first().filter(|&&byte| self.may_start(byte)).and_then(search);
             let rest = word.and_then(|word| key.strip_prefix(&word[..]));
             match rest.or(after_routing_prefix(key).filter(|_| self.has_routing_prefixes.get())) {
                 Some(rest) => key = rest,
@@ -64,7 +70,7 @@ impl Spellings {
     /// The hash of the key's stem.
     pub fn stem(&self, key: &Key) -> u64 {
         // Such a word can be the start of a routing prefix, so no part of a key is sure to stay.
-        if self.has_slashed_word.get() && self.has_routing_prefixes.get() {
+        if self.has_routing_prefixes.get() && self.may_start(b'/') {
             return 0;
         }
         let stem = self.trim(key);

@@ -45,9 +45,11 @@ impl ClientLimits<'_> {
     #[cold]
     fn lifted(&self, request: &Request, lifts: impl Fn(&Traits) -> bool) -> bool {
         let (routes, worker) = (&self.tree.routes, &self.tree.worker);
-        let walk = || Walk::new(worker, self.origin, worker.host().clock.now());
+        let mut walk = Walk::new(worker, self.origin, worker.host().clock.now());
+        // Nothing is sent yet, so no limit is to count it.
+        walk.is_repeat = true;
         lifts(&routes.all)
-            && match routes.root.plan(request, &mut walk()) {
+            && match routes.root.plan(request, &mut walk) {
                 Plan::Answered => true,
                 Plan::Send { fallback: route, .. } | Plan::Call(Called { route, .. }) => {
                     route.traits.scripted || lifts(&route.traits)

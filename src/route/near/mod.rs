@@ -102,11 +102,24 @@ impl Near {
             context.note_sources(copy.sources());
             return copy.reply;
         }
-        context.count(Event::NearMiss);
-        match !self.only_hot || proxy.near_reads.record(&request.key, 1, now) >= HOT {
+        // The plan has counted a read that is being replayed, and found its key cold.
+        match !context.is_replaying() && self.note_miss(&request.key, proxy, now) {
             true => self.recall(request, context).await,
             false => self.child.call(request, context).await,
         }
+    }
+
+    /// Returns whether the key is worth a copy.
+    fn note_miss(&self, key: &Key, proxy: &ProxyState, now: Time) -> bool {
+        proxy.host.meters.count(Event::NearMiss);
+        !self.only_hot || proxy.near_reads.record(key, 1, now) >= HOT
+    }
+
+    /// The copy that [`Self::recall`] would find, for a plan.
+    #[inline]
+    pub(super) fn at_hand(&self, request: &Request, walk: &Walk<'_>) -> Option<Reply> {
+        let name = self.name(&request.key, walk.origin);
+        Some(self.copies.get(&name, request, &walk.worker.proxy.changes, walk.now)?.reply)
     }
 
     /// A read that counts no event, so a route that keeps its own records near can use it too.
@@ -212,9 +225,20 @@ impl Route for Near {
         if !Self::serves(request) {
             return self.child.plan(request, walk);
         }
-        walk.reply =
-            self.hit(request, &walk.worker.proxy, walk.origin, walk.now).map(|it| it.reply);
-        if walk.reply.is_some() { Plan::Answered } else { Plan::call(this) }
+        let (proxy, key) = (&walk.worker.proxy, &request.key);
+        if let Some(copy) = self.hit(request, proxy, walk.origin, walk.now) {
+            walk.reply = Some(copy.reply);
+            return Plan::Answered;
+        } else if !self.only_hot || proxy.near_reads.count(key, walk.now) + 1 >= HOT {
+            return Plan::call(this);
+        }
+        match self.child.plan(request, walk) {
+            Plan::Call(_) => Plan::call(this),
+            plan => {
+                self.note_miss(key, proxy, walk.now);
+                plan
+            }
+        }
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {

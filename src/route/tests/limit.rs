@@ -4,9 +4,9 @@ use super::rig::play;
 fn tokens_come_back_with_time_up_to_the_burst() {
     play(
         "limit { a, per_second = 1, burst = 2 }",
-        "plan get k   |                | call limit
-         get k        | a get k        | miss
+        "plan get k   | a get k        | plain a
          delete k     | a delete k     | miss
+         plan get k   |                | call limit
          incr k 1     |                | refused rate limit exceeded
          invalidate k | a invalidate k | miss
          wait 1s
@@ -16,5 +16,15 @@ fn tokens_come_back_with_time_up_to_the_burst() {
          get k        | a get k        | miss
          get k        | a get k        | miss
          get k        |                | refused ~",
+    );
+}
+
+#[test]
+fn a_plan_that_ends_in_a_call_takes_no_token() {
+    play(
+        "limit { route.replicate { a, b }, per_second = 1, burst = 1 }",
+        "plan delete k |                        | call limit
+         delete k      | a delete k; b delete k | miss
+         delete k      |                        | refused ~",
     );
 }

@@ -9,6 +9,8 @@ fn a_stamp_is_folded_into_the_key_until_it_is_dropped() {
                          | a set n:~:k 0 0 1/x               | ok
          get n:k         | a mg shuntly:n1:n: ~; a get n:~:k | hit x
          get n:k         | a get n:~:k                       | hit x
+         plan get n:k    | a get n:~:k                       | plain namespace
+         plan delete n:k |                                   | call namespace
          delete n:*      | a delete shuntly:n1:n:            | ok
          get n:k         | a mg shuntly:n1:n: ~              | miss
          get k           | a get k                           | miss

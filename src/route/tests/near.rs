@@ -28,8 +28,9 @@ fn some_replies_are_not_kept() {
     );
     play(
         "near { a, cache = cache, only_hot = true }",
-        "get k | a get k = hit cold | hit cold
-         get k | a get k            | miss",
+        "get k      | a get k = hit cold | hit cold
+         get k      | a get k            | miss
+         plan get k | a get k            | plain a",
     );
 }
 

@@ -175,6 +175,7 @@ impl Pipeline {
     fn dispatch(&mut self, index: usize, turn: &mut Turn<'_>) -> bool {
         let (routes, slot) = (&turn.tree.routes, &mut self.slots[index]);
         let mut walk = Walk::new(&turn.tree.worker, turn.origin, turn.now);
+        walk.is_repeat = slot.is_repeat;
         let plan = routes.root.plan(&slot.request, &mut walk);
         slot.meter = walk.meter;
         let target = match plan {
@@ -197,6 +198,7 @@ impl Pipeline {
             || (routes.all.keeps_copies && slot.needs_order)
         {
             if self.must_wait(index) {
+                self.slots[index].is_repeat = true;
                 self.queue(index, target.fallback, None);
                 return true;
             }

@@ -67,7 +67,7 @@ pub(super) struct Slot {
     pub writes: bool,
     /// Another request on its key could get a different reply by going first.
     pub needs_order: bool,
-    /// Its first reply was dropped.
+    /// Its limits have let it through before: its plan had to wait, or its reply was dropped.
     pub is_repeat: bool,
     /// Known to share its key with no earlier request.
     pub is_first: bool,

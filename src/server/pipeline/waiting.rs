@@ -98,7 +98,7 @@ impl Pipeline {
                     if is_missed {
                         replay.leaf.failed(&replay.request, &context);
                     }
-                    replay.into_reply(&context).await
+                    Box::pin(replay.into_reply(&context)).await
                 }
             };
             context.posted().await;
