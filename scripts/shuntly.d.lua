@@ -129,7 +129,7 @@ function route.replicate(options) end
 function route.broadcast(targets) end
 
 ---Fills misses from an old route.
----@param options { [1]: Route, from: Route }
+---@param options { [1]: Route, from: Route, percent: number? }
 ---@return Route
 function route.warm(options) end
 

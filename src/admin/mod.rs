@@ -7,6 +7,7 @@ mod history;
 mod metrics;
 mod page;
 mod query;
+mod refill;
 mod sightings;
 mod status;
 pub mod tools;
@@ -124,6 +125,10 @@ impl Admin {
             "/healthz" => plain(StatusCode::OK, "ok"),
             "/readyz" if self.proxy.ready.load(Relaxed) => plain(StatusCode::OK, "ready"),
             "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "not ready"),
+            "/safe-to-restart" => {
+                let (status, text) = refill::safety(&self.proxy, uri.query()).await;
+                plain(status, &text)
+            }
             "/metrics" => {
                 self.make(&self.reporting, PROMETHEUS, |proxy| Ok(metrics::render(proxy))).await
             }
@@ -145,7 +150,7 @@ impl Admin {
                 Some(&(_, kind, text)) => respond(StatusCode::OK, kind, text),
                 None => plain(
                     StatusCode::NOT_FOUND,
-                    "try /, /metrics, /status, /explain, /healthz or /readyz",
+                    "try /, /metrics, /status, /explain, /safe-to-restart, /healthz or /readyz",
                 ),
             },
         }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde_json::{Value, json};
 
 use super::history::Past;
+use super::refill;
 use super::sightings::Sightings;
 use crate::buffer;
 use crate::clock::Time;
@@ -108,6 +109,7 @@ fn pool(pool: &Pool, readings: &BTreeMap<String, Reading>, servers: &Servers<'_>
         Some(Phase::Waiting) => "waiting",
         Some(Phase::Borrowed) => "borrowed",
     };
+    let members = pool.layout.members.iter().chain(&pool.draining);
     json!({
         "name": pool.name,
         "home": home,
@@ -115,13 +117,17 @@ fn pool(pool: &Pool, readings: &BTreeMap<String, Reading>, servers: &Servers<'_>
         "replicas": pool.replicas,
         "warming": !pool.formers.is_empty(),
         "requests": requests,
-        "servers": Vec::from_iter(pool.layout.members.iter().map(|it| server(it, servers))),
+        "servers": Vec::from_iter(members.map(|it| server(pool, it, servers))),
         "store": store,
         "curve": Vec::from_iter(curve),
     })
 }
 
-fn server(member: &Member, Servers { replies, sightings, now }: &Servers<'_>) -> Value {
+fn server(
+    pool: &Pool,
+    member: &Member,
+    Servers { replies, sightings, now }: &Servers<'_>,
+) -> Value {
     let health = &member.health;
     let seen = sightings.of(health, *now);
     let ago = |then: Option<Time>| then.map(|then| now.micros_since(then) as f64 / 1e6);
@@ -140,6 +146,8 @@ fn server(member: &Member, Servers { replies, sightings, now }: &Servers<'_>) ->
         "hits": count(Outcome::Hit),
         "misses": count(Outcome::Miss),
         "recent": health.recent(),
+        "refill": refill::progress(pool, member),
+        "drain": refill::drain(pool, member),
         "owed_keys": health.owed(),
         "forgotten_writes": health.counts.forgotten.load(Relaxed),
         "forgotten_seconds_ago": ago(seen.forgotten.at),

@@ -143,6 +143,8 @@ pub struct Pool {
     pub down_if_slow: bool,
     pub zone: Option<String>,
     pub warm_for: Text<Span>,
+    pub refill: bool,
+    pub refill_rate: Text<Size<MIB>>,
     pub timeout: Text<Span>,
     pub probe_interval: Text<Span>,
     pub max_failures: u32,
@@ -182,6 +184,8 @@ impl Default for Pool {
             down_if_slow: false,
             zone: None,
             warm_for: millis(0),
+            refill: true,
+            refill_rate: Text(Size(20 * MIB)),
             timeout: millis(1000),
             probe_interval: millis(1000),
             max_failures: 3,
@@ -233,11 +237,20 @@ pub struct Server {
     /// `false` exempts it from the pool's `tls`.
     pub tls: Option<bool>,
     pub zone: Option<String>,
+    #[serde(default)]
+    pub drain: bool,
 }
 
 impl From<Address> for Server {
     fn from(address: Address) -> Self {
-        Self { address: Text(address), name: None, weight: None, tls: None, zone: None }
+        Self {
+            address: Text(address),
+            name: None,
+            weight: None,
+            tls: None,
+            zone: None,
+            drain: false,
+        }
     }
 }
 
@@ -291,7 +304,7 @@ mod tests {
 
     #[test]
     fn the_manual_gives_the_real_defaults() {
-        assert!(documented::<Pool>("`[pools.NAME]`", 16) == Pool::default());
+        assert!(documented::<Pool>("`[pools.NAME]`", 21) == Pool::default());
         assert!(documented::<Limits>("`[limits]`", 7) == Limits::default());
         assert!(documented::<Log>("`[log]`", 2) == Log::default());
         assert!(documented::<Shutdown>("`[shutdown]`", 2) == Shutdown::default());

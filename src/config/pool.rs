@@ -107,12 +107,24 @@ fn check_servers(pool: &file::Pool, reader: &Reader<'_>) -> Result<(), String> {
         )?;
         let can_secure = entry.0.tls != Some(true) || pool.tls.is_some();
         reader.require(can_secure, &format!("servers.{index}.tls"), "give the pool `tls = {}`")?;
+        if entry.0.drain {
+            let key = format!("servers.{index}.drain");
+            let staying = pool.servers.iter().flatten().filter(|it| !it.0.drain).count();
+            reader.require(
+                staying >= pool.replicas,
+                &key,
+                "leaves fewer servers than `replicas`",
+            )?;
+            let can_move = pool.refill && pool.share_missed_writes;
+            reader.require(can_move, &key, "needs `refill` and `share_missed_writes`")?;
+        }
     }
     Ok(())
 }
 
 fn check_ranges(pool: &file::Pool, reader: &Reader<'_>) -> Result<(), String> {
     reader.within("min_writes", pool.min_writes, 1..=pool.replicas)?;
+    reader.within("refill_rate", pool.refill_rate.bytes(), 1024..=1 << 40)?;
     reader.within("connections", pool.connections, 1..=64)?;
     reader.within("max_failures", pool.max_failures, 1..=1000)?;
     reader.within("missed_writes", pool.missed_writes, 0..=100_000_000)?;

@@ -4,13 +4,15 @@
 
 mod pools;
 mod proxy;
+mod refill;
 mod tree;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 pub use pools::Backing;
 pub use proxy::Proxy;
+pub use refill::Refiller;
 pub use tree::Tree;
 
 use self::pools::PoolBuilder;
@@ -44,6 +46,8 @@ pub struct Generation {
     pub panels: Vec<Panel>,
     /// Which servers are compared with which.
     pub peers: Vec<Peers>,
+    /// The pools, by their places, that are refilled from one another.
+    partners: BTreeSet<(usize, usize)>,
     pub outline: Option<Outline>,
     pub warnings: Vec<String>,
     /// The `embedded` keys whose pools kept a store with other settings.
@@ -82,6 +86,7 @@ impl Generation {
             servers: builder.servers.into_values().collect(),
             panels: Vec::new(),
             peers: Vec::new(),
+            partners: BTreeSet::new(),
             outline: None,
             warnings,
             unresized: builder.unresized,
@@ -95,6 +100,10 @@ impl Generation {
             generation.panels = Panel::all(&generation.pools, are_joined);
             generation.peers = Peers::all(&generation.pools, are_joined);
         }
+        for stand_in in refill::stand_ins(&routes, &generation.pools) {
+            generation.pools[stand_in].refill = None;
+        }
+        generation.partners = refill::partners(&routes, &generation.pools);
         generation.warnings.extend(routes.warnings());
         generation.buffer_memory = buffer_memory(&generation.config, routes.all.max_value)?;
         Ok(Arc::new(generation))

@@ -3,14 +3,17 @@
 //! its pool's name.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::Generation;
+use crate::clock::Time;
 use crate::config::{self, file::Server};
 use crate::pool::curve::Curve;
 use crate::pool::discovery::{Found, Label};
 use crate::pool::fleet::{Description, Place};
 use crate::pool::placement::{self, Placement};
+use crate::pool::refill::{PoolId, Refill};
 use crate::pool::{
     Descriptors, Endpoint, Former, Health, Host, Layout, Member, Policy, Pool, Remote, Resolver,
 };
@@ -18,6 +21,11 @@ use crate::store::{self, Store};
 
 /// How many changes of members within one `warm_for` are still filled from.
 const MOST_FORMERS: usize = 4;
+/// What a pool with a drain has in place of no `warm_for`, so that proxies agree on its layouts.
+const DRAIN_WARM_FOR: Duration = Duration::from_secs(60);
+/// Proxies without `warm_for` do not hear of a new layout, and would not invalidate what is moved
+/// there. They get this long to reload.
+const UNANNOUNCED: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Backing {
@@ -78,8 +86,16 @@ impl<'a> PoolBuilder<'a> {
             Some(store) => vec![self.embedded(config, store)],
             None => self.remotes(config, found)?,
         };
-        let layout = Arc::new(lay_out(config, members, old)?);
-        let (now, warm_for) = (self.host.clock.now(), settings.warm_for.duration());
+        let drains = Vec::from_iter(settings.servers.iter().flatten().map(|it| it.0.drain));
+        let select = |drain: bool| {
+            let picked = (0..members.len()).filter(|it| (drains.get(*it) == Some(&true)) == drain);
+            Vec::from_iter(picked.map(|it| members[it].clone()))
+        };
+        let (layout, draining) = (Arc::new(lay_out(config, select(false), old)?), select(true));
+        let (now, mut warm_for) = (self.host.clock.now(), settings.warm_for.duration());
+        if warm_for.is_zero() && !draining.is_empty() {
+            warm_for = DRAIN_WARM_FOR;
+        }
         let discover_grace = settings.discover.as_ref().map(|_| settings.discover_grace.duration());
         let discover_grace = discover_grace.unwrap_or_default();
         let is_shared =
@@ -92,6 +108,9 @@ impl<'a> PoolBuilder<'a> {
             let in_use = Arc::downgrade(&old.in_use);
             formers.insert(0, Former { layout: old.layout.clone(), until: now + warm_for, in_use });
         }
+        let undrained =
+            (!draining.is_empty()).then(|| lay_out(config, members, old)).transpose()?;
+        hold_for_drain(&mut formers, undrained, now);
         formers.retain(|former| !warm_for.is_zero() && !former.is_over(layouts.as_deref(), now));
         formers.truncate(MOST_FORMERS);
         for member in formers.iter().flat_map(|former| &former.layout.members) {
@@ -103,6 +122,11 @@ impl<'a> PoolBuilder<'a> {
             Some(old) => old.curve.clone(),
             None => Arc::new(Curve::new(store.as_ref().map(|it| it.settings()))),
         };
+        let moves_from = match old {
+            Some(old) if old.warm_for.is_zero() => now + UNANNOUNCED,
+            _ => old.and_then(|old| old.refill).map_or(now, |it| it.moves_from),
+        };
+        let (pool, rate) = (PoolId::of(&config.name), settings.refill_rate.bytes());
         Ok(Pool {
             name: config.name.clone(),
             layout,
@@ -117,6 +141,8 @@ impl<'a> PoolBuilder<'a> {
             discover_grace,
             layouts,
             share_missed_writes: settings.share_missed_writes,
+            refill: (is_shared && settings.refill).then_some(Refill { pool, rate, moves_from }),
+            draining,
             store,
             curve,
         })
@@ -215,6 +241,29 @@ impl Generation {
     pub fn descriptors(&self) -> Descriptors {
         let dirs = self.stores().filter(|(_, store)| store.settings().dir.is_some()).count();
         Descriptors::with(self.links, dirs * store::FILES_PER_DIR)
+    }
+}
+
+/// While servers are drained, the pool is warmed from the layout that it would have with them, and
+/// from those that it has had on the way.
+fn hold_for_drain(formers: &mut Vec<Former>, undrained: Option<Layout>, now: Time) {
+    let is_configured = |member: &Member| {
+        undrained.iter().flat_map(|it| &it.members).any(|it| it.health.id == member.health.id)
+    };
+    for former in formers.iter_mut() {
+        if former.layout.members.iter().all(is_configured) {
+            former.until = Former::DRAINING;
+        } else if former.until == Former::DRAINING {
+            former.until = now;
+        }
+    }
+    if let Some(layout) = undrained.filter(|it| formers.iter().all(|own| own.layout.id != it.id)) {
+        formers.truncate(MOST_FORMERS - 1);
+        formers.push(Former {
+            layout: layout.into(),
+            until: Former::DRAINING,
+            in_use: Weak::new(),
+        });
     }
 }
 

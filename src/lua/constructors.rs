@@ -29,6 +29,7 @@ use crate::route::replicate::{Replicate, Rules};
 use crate::route::rewrite::Rewrite;
 use crate::route::routing_prefix::{self, RoutingPrefix};
 use crate::route::shadow::Shadow;
+use crate::route::steps::Steps;
 use crate::route::switch::Switch;
 use crate::route::ttl::Ttl;
 use crate::route::warm::Warm;
@@ -172,14 +173,18 @@ fn replicate(call: &Call<'_>) -> Made {
 }
 
 fn warm(call: &Call<'_>) -> Made {
-    let arguments = call.arguments(&["from"])?;
+    let arguments = call.arguments(&["from", "percent"])?;
     let [new] = arguments.exactly()?;
-    call.marking_tokens().add(Warm {
-        is_former: false,
+    let warm = Warm {
         new,
         old: arguments.route("from")?,
         old_in_use: std::sync::Weak::new(),
-    })
+        is_former: false,
+    };
+    match arguments.number("percent", 0.0, 100.0)?.filter(|it| *it < 100.0) {
+        Some(percent) => call.marking_tokens().add(Steps::new(warm, percent)),
+        None => call.marking_tokens().add(warm),
+    }
 }
 
 fn shadow(call: &Call<'_>) -> Made {

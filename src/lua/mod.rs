@@ -56,6 +56,11 @@ impl Routes {
         self.builder.pools.iter().find(|pool| pool.name == name).map(|pool| &pool.node)
     }
 
+    /// Every route that the script has made, and the pools.
+    pub fn nodes(&self) -> impl Iterator<Item = Rc<Node>> {
+        (0..).map_while(|number| self.builder.node(number))
+    }
+
     /// The hash of what all [spellings](crate::route::spelling) of the key have in common.
     pub fn stem(&self, key: &Key) -> u64 {
         self.builder.spellings.stem(key)

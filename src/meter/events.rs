@@ -20,6 +20,7 @@ events! {
     Hedge "hedges" "Reads sent to a second copy because the first was late.",
     HedgeWon "hedge_wins" "Hedges whose hit came first.",
     Fill "fills" "Values copied by warm-up or repair.",
+    Refill "refilled_items" "Items that this proxy copied in the background.",
     ShadowDropped "shadow_drops" "Requests not mirrored because too many were in flight.",
     BroadcastDropped "broadcast_drops" "Broadcast writes that a target owes because too many were in flight.",
     Limited "limited_requests" "Requests refused by route.limit.",

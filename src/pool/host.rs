@@ -11,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::dial::{Network, Sockets};
 use super::directory::Directory;
 use super::fleet::Fleet;
+use super::refill::Refills;
 use crate::clock::Clock;
 use crate::meter::Meters;
 use crate::store::{Settings, Store};
@@ -20,6 +21,7 @@ pub struct Host {
     pub meters: Meters,
     pub directory: Directory,
     pub fleet: Fleet,
+    pub refills: Refills,
     pub(super) has_slow: AtomicBool,
     pub(super) network: Box<dyn Network>,
     random: Mutex<Rng>,
@@ -31,8 +33,8 @@ impl Host {
     /// The same arguments give the same behaviour.
     pub fn new(clock: Clock, seed: u64, network: Box<dyn Network>) -> Self {
         let random = Mutex::new(Rng::with_seed(seed));
-        let (meters, directory, fleet, has_slow) = Default::default();
-        Self { clock, meters, directory, fleet, has_slow, network, random, secret: seed }
+        let (meters, directory, fleet, refills, has_slow) = Default::default();
+        Self { clock, meters, directory, fleet, refills, has_slow, network, random, secret: seed }
     }
 
     /// This machine.

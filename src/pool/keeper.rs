@@ -9,7 +9,7 @@ use tokio::time::{sleep_until, timeout};
 
 use super::health::{BATCH, Event, Task};
 use super::server::is_unanswered;
-use super::{Health, Mailbox, Server};
+use super::{Health, Mailbox, Rejoin, Server};
 use crate::buffer::Bytes;
 use crate::clock::{Time, ceil_seconds};
 use crate::protocol::{Cause, Command, Key, Request};
@@ -100,6 +100,9 @@ async fn flush(server: &Server, at: Time) -> Option<bool> {
             "flush_all was refused; stale values may be served"
         );
     }
+    if reply.is_ok() && delay == 0 && health.policy().rejoin == Rejoin::Flush {
+        health.host.refills.note_flushed(health.id);
+    }
     Some(delay == 0)
 }
 
@@ -127,6 +130,7 @@ async fn deliver(server: &Server) -> Option<bool> {
                 (failures, sound) = (failures + 1, sound && !is_unanswered(&reply));
                 health.refuse(&batch[number as usize]);
             } else {
+                health.host.refills.note_settled(health.id, &batch[number as usize].key);
                 health.settle(&batch[number as usize]);
             }
         }

@@ -24,6 +24,7 @@ mod mailbox;
 mod patience;
 pub mod peek;
 pub mod placement;
+pub mod refill;
 mod resolver;
 mod server;
 mod servers;
@@ -89,6 +90,9 @@ pub struct Former {
 }
 
 impl Former {
+    /// The `until` of one that has a server with `drain`, and so lasts as long as that is there.
+    pub const DRAINING: Time = Time(u64::MAX);
+
     /// Whether `warm_for` has run out, here and in the fleet.
     pub fn is_over(&self, layouts: Option<&Layouts>, now: Time) -> bool {
         self.until <= now && !layouts.is_some_and(|it| it.holds(self.layout.id, now))
@@ -114,6 +118,10 @@ pub struct Pool {
     /// What the fleet makes of its layouts, if it has a say.
     pub layouts: Option<Arc<Layouts>>,
     pub share_missed_writes: bool,
+    /// `None` unless it is refilled.
+    pub refill: Option<refill::Refill>,
+    /// The servers with `drain`, which are members only of its formers.
+    pub draining: Vec<Member>,
     /// The store of an embedded pool.
     pub store: Option<Arc<Store>>,
     pub curve: Arc<Curve>,

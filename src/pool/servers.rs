@@ -16,7 +16,7 @@ pub struct Servers {
 }
 
 impl Servers {
-    pub(super) fn for_the_fleet() -> Self {
+    pub fn for_the_fleet() -> Self {
         Self { purpose: Purpose::Fleet, ..Self::default() }
     }
 

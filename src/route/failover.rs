@@ -150,6 +150,6 @@ impl Route for Failover {
     }
 
     fn traits(&self, traits: &mut super::Traits) {
-        traits.joins = true;
+        (traits.joins, traits.tracks_stand_ins) = (true, !self.invalidates_later);
     }
 }

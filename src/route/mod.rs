@@ -36,9 +36,11 @@ pub mod routing_prefix;
 pub mod shadow;
 pub mod spelling;
 mod state;
+pub mod steps;
 pub mod switch;
 #[cfg(test)]
 mod tests;
+pub mod transfer;
 pub mod ttl;
 pub mod warm;
 
@@ -152,6 +154,10 @@ pub struct Traits {
     pub reads_any_copy: bool,
     /// Its children can stand in for one another. This one is not inherited.
     pub joins: bool,
+    /// Its children are copies, which `repair` fills from one another. This one is not inherited.
+    pub repairs: bool,
+    /// It notes where its later children take writes, to delete them there. This one is not inherited.
+    pub tracks_stand_ins: bool,
     /// It has more than one server to try. This one is not inherited.
     pub retries: bool,
 }

@@ -4,7 +4,10 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+
 use super::follow::{Fading, Following};
+use super::recheck;
 use super::replicate::{self, Rules};
 use super::warm::Warm;
 use super::{
@@ -13,8 +16,9 @@ use super::{
 };
 use crate::meter::Counter;
 use crate::pool::fleet::Other;
-use crate::pool::{Layout, Pool, Server};
-use crate::protocol::{Key, Reply, Request};
+use crate::pool::refill::PoolId;
+use crate::pool::{Layout, Member, Pool, Server};
+use crate::protocol::{Effect, Key, Reply, Request};
 
 /// What the pools of one tree share while it is built.
 pub struct Site {
@@ -33,11 +37,16 @@ struct Placed {
     nodes: Vec<Rc<Node>>,
     /// `None` for one copy of each key.
     replication: Option<Rules>,
+    /// Some proxy may be copying between its replicas.
+    is_refilled: bool,
+    /// In the home of a pool that is refilled, the rules for a key with a copy that is filling.
+    filling: Option<(PoolId, Rules)>,
 }
 
 /// A pool whose members have changed. Only the keys that moved pay for warming.
 struct Resized {
     layouts: Vec<Arc<Layout>>,
+    is_refilled: bool,
     warm: Rc<Node>,
     current: Rc<Node>,
 }
@@ -63,7 +72,9 @@ pub(super) fn arrange(
     site: &mut Site,
     requests: Arc<Counter>,
 ) -> Rc<Node> {
-    let mut placed = |layout, requests| Node::new(Placed::new(pool, layout, site), requests);
+    let mut placed = |layout, requests| {
+        Node::new(Placed::new(pool, layout, Arc::ptr_eq(layout, home), site), requests)
+    };
     let warm = |new, (old, old_in_use), is_former| {
         Node::new(Warm { new, old, old_in_use, is_former }, Arc::default())
     };
@@ -77,33 +88,38 @@ pub(super) fn arrange(
     };
     let current = placed(home, Arc::default());
     let layouts = others.iter().map(|other| &other.layout).chain([home]).cloned().collect();
-    Node::new(Resized { layouts, warm: warm(current.clone(), old, false), current }, requests)
+    let (is_refilled, warm) = (pool.refill.is_some(), warm(current.clone(), old, false));
+    Node::new(Resized { layouts, is_refilled, warm, current }, requests)
+}
+
+pub(super) fn leaf(pool: &Pool, member: &Member, site: &Site) -> Leaf {
+    let meter = site.worker.host().meters.pools.get(&pool.name);
+    Leaf {
+        server: site.worker.servers.borrow_mut().get(member),
+        pool: pool.name.as_str().into(),
+        zone: member.zone.as_deref().map(Rc::from),
+        // Invalidating a phantom is no failure of the pool's.
+        meter: if member.health.is_phantom { Arc::default() } else { meter },
+        curve: pool.curve.clone(),
+        is_shared: pool.share_missed_writes && pool.store.is_none(),
+        marks_tokens: site.marks_tokens.clone(),
+        mark: Leaf::mark_for(&member.health.address),
+    }
 }
 
 impl Placed {
-    fn new(pool: &Pool, layout: &Arc<Layout>, site: &mut Site) -> Self {
+    fn new(pool: &Pool, layout: &Arc<Layout>, is_home: bool, site: &mut Site) -> Self {
         let name: Rc<str> = pool.name.as_str().into();
         if pool.replicas > 1 || !pool.warm_for.is_zero() {
             site.marks_tokens.set(true);
         }
-        let meter = site.worker.host().meters.pools.get(&name);
-        let leaves = Vec::from_iter(layout.members.iter().map(|member| {
-            Rc::new(Leaf {
-                server: site.worker.servers.borrow_mut().get(member),
-                pool: name.clone(),
-                zone: member.zone.as_deref().map(Rc::from),
-                // Invalidating a phantom is no failure of the pool's.
-                meter: if member.health.is_phantom { Arc::default() } else { meter.clone() },
-                curve: pool.curve.clone(),
-                is_shared: pool.share_missed_writes && pool.store.is_none(),
-                marks_tokens: site.marks_tokens.clone(),
-                mark: Leaf::mark_for(&member.health.address),
-            })
-        }));
+        let leaves = Vec::from_iter(layout.members.iter().map(|it| Rc::new(leaf(pool, it, site))));
         site.reached.extend(leaves.iter().map(|leaf| leaf.server.clone()));
-        let rules = Rules {
+        let has_replicas = layout.description.replicas > 1;
+        let refill = pool.refill.filter(|_| has_replicas);
+        let rules = |repair| Rules {
             min_writes: pool.min_writes,
-            repair: pool.repair,
+            repair,
             zone: site.zone.clone(),
             hedge: pool.hedge,
             spread: pool.spread_reads.then_some(site.worker.proxy.id),
@@ -113,7 +129,9 @@ impl Placed {
             layout: layout.clone(),
             nodes: leaves.iter().map(|leaf| Node::new(leaf.clone(), Arc::default())).collect(),
             leaves,
-            replication: (layout.description.replicas > 1).then_some(rules),
+            replication: has_replicas.then(|| rules(pool.repair)),
+            is_refilled: refill.is_some(),
+            filling: refill.filter(|_| is_home).map(|it| (it.pool, rules(true))),
         }
     }
 
@@ -124,9 +142,44 @@ impl Placed {
     async fn serve(&self, request: &Request, context: &Context) -> Reply {
         match (self.copies(&request.key).as_slice(), &self.replication) {
             ([], _) => no_servers(),
-            (copies, Some(rules)) => rules.call(copies, request, context).await,
+            (copies, Some(rules)) => self.replicate(rules, copies, request, context).await,
             ([only, ..], None) => only.call(request, context).await,
         }
+    }
+
+    /// While one of the key's copies is filling, the pool acts as if it had `repair`.
+    async fn replicate(
+        &self,
+        rules: &Rules,
+        copies: &[&Rc<Node>],
+        request: &Request,
+        context: &Context,
+    ) -> Reply {
+        let (refills, began) = (&context.host().refills, context.now());
+        let wary = self.filling.as_ref().filter(|_| !refills.note_request(&request.key, began));
+        let repairing = async || {
+            let (pool, repairing) = wary.filter(|_| !rules.repair)?;
+            let ranked = ranked(&self.layout, &request.key).into_iter();
+            let copies =
+                ranked.map(|it| refills.is_filling(*pool, &self.layout.members[it].health));
+            join_all(copies).await.contains(&true).then_some(repairing)
+        };
+        let needs_item = request.effect() == Effect::Conditional
+            || (request.wants_token && request.command.touches());
+        if needs_item && let Some(repairing) = Box::pin(repairing()).await {
+            return Box::pin(repairing.call(copies, request, context)).await;
+        }
+        let reply = rules.call(copies, request, context).await;
+        if reply.is_miss()
+            && request.is_lookup()
+            && let Some(repairing) = Box::pin(repairing()).await
+        {
+            return Box::pin(repairing.call(copies, request, context)).await;
+        }
+        if self.is_refilled && !rules.repair {
+            recheck::after_delete(copies, request, began, context).await;
+        }
+        reply
     }
 
     async fn remove(&self, key: &Key, how: &Invalidation, context: &Context) -> Reply {
@@ -136,7 +189,10 @@ impl Placed {
                 context.release(how.written.iter().filter(|_| how.passed_over));
                 no_servers()
             }
-            (copies, Some(_)) => replicate::invalidate(copies, key, how, context).await,
+            (copies, Some(rules)) => {
+                let once = async || replicate::invalidate(copies, key, how, context).await;
+                recheck::invalidating(self.is_refilled || rules.repair, how, context, once).await
+            }
             ([only, ..], None) => only.invalidate(key, how, context).await,
         }
     }
@@ -170,8 +226,10 @@ impl Route for Placed {
                 self.leaves[index].plan(&self.nodes[index], request, walk)
             }
             (Some(placement), Some(rules)) => {
-                let ranked = placement.ranked(key, key.hash());
-                rules.plan(
+                let (ranked, refills) =
+                    (placement.ranked(key, key.hash()), &walk.worker.host().refills);
+                let wary = self.filling.as_ref().filter(|_| !refills.note_request(key, walk.now));
+                wary.map_or(rules, |it| &it.1).plan(
                     this,
                     ranked.iter().map(|&index| &self.nodes[usize::from(index)]),
                     request,
@@ -257,6 +315,9 @@ impl Route for Resized {
     }
 
     fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        if self.is_refilled {
+            walk.worker.host().refills.note_request(&request.key, walk.now);
+        }
         self.pick(&request.key).plan(request, walk)
     }
 
@@ -265,6 +326,9 @@ impl Route for Resized {
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        if self.is_refilled {
+            context.host().refills.note_request(&request.key, context.now());
+        }
         Box::pin(self.pick(&request.key).call(request, context))
     }
 

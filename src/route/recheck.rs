@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::overlap::{Commit, Scope};
-use super::{Context, Node};
+use super::{Context, Invalidation, Node};
 use crate::clock::Time;
 use crate::protocol::{Command, Reply, Request};
 
@@ -30,6 +30,11 @@ pub(super) fn may_copy(source: &Node, asked: Time, context: &Context) -> bool {
         || (context.now() < asked + FRESH && context.journey.worker.rechecks.get() < MOST_WAITING)
 }
 
+/// When a copy that has landed by now is to be checked.
+pub(super) fn due(now: Time) -> Time {
+    Time((now + QUICK).0.next_multiple_of(BEAT_MICROS))
+}
+
 /// Call once `add` has been sent to the target, under `commit`.
 pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, commit: Commit) {
     if !source.traits.is_shared {
@@ -38,7 +43,7 @@ pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, co
     let (target, source, context) =
         (target.clone(), source.clone(), commit.context.detached().aside());
     let (key, copied) = (add.key.clone(), xxh3_64(&add.value));
-    let due = Time((context.now() + QUICK).0.next_multiple_of(BEAT_MICROS));
+    let due = due(context.now());
     context.journey.worker.rechecks.update(|count| count + 1);
     let check = commit.check(&context);
     tokio::task::spawn_local(async move {
@@ -98,4 +103,22 @@ pub(super) async fn after_delete(
         let context = &context.tracing();
         join_all(targets.iter().map(|target| context.invalidate(target, &request.key))).await;
     }
+}
+
+/// Runs an invalidation of places that `copies` are made between, and again if it was slow.
+pub(super) async fn invalidating(
+    copies: bool,
+    how: &Invalidation,
+    context: &Context,
+    once: impl AsyncFn() -> Reply,
+) -> Reply {
+    let began = context.now();
+    let reply = once().await;
+    if copies && !how.passed_over {
+        context.posted().await;
+        if context.now() >= began + QUICK {
+            once().await;
+        }
+    }
+    reply
 }

@@ -294,6 +294,9 @@ impl Route for Replicate {
     }
 
     fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        if self.rules.repair {
+            walk.worker.host().refills.note_request(&request.key, walk.now);
+        }
         self.rules.plan(this, self.copies.iter(), request, walk)
     }
 
@@ -307,6 +310,9 @@ impl Route for Replicate {
     }
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
+        if self.rules.repair {
+            context.host().refills.note_request(&request.key, context.now());
+        }
         Box::pin(async { self.rules.call(&Vec::from_iter(&self.copies), request, context).await })
     }
 
@@ -316,7 +322,8 @@ impl Route for Replicate {
         how: &'a Invalidation,
         context: &'a Context,
     ) -> Answer<'a> {
-        Box::pin(async { invalidate(&Vec::from_iter(&self.copies), key, how, context).await })
+        let once = async move || invalidate(&Vec::from_iter(&self.copies), key, how, context).await;
+        Box::pin(recheck::invalidating(self.rules.repair, how, context, once))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {
@@ -333,6 +340,6 @@ impl Route for Replicate {
     fn traits(&self, traits: &mut Traits) {
         traits.fills |= self.rules.repair;
         traits.reads_any_copy |= self.rules.reads_any_copy();
-        traits.joins = true;
+        (traits.joins, traits.repairs) = (true, self.rules.repair);
     }
 }

@@ -22,12 +22,18 @@ pub struct Shadow {
     pub in_flight: Rc<Cell<(usize, usize)>>,
 }
 
+/// Whether the key is among so many percent of all keys. A larger share has all of a smaller one.
+#[inline]
+pub(super) fn is_in_share(key: &Key, percent: f64) -> bool {
+    // Mixed again, or the share would fall on a few of a pool's servers.
+    let point = key.hash().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+    (point as f64) < percent / 100.0 * 2f64.powi(32)
+}
+
 impl Shadow {
     #[inline]
     fn mirrors(&self, request: &Request) -> bool {
-        // Mixed again, or the share would fall on a few of the copy's servers.
-        let point = request.key.hash().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        (point as f64) < self.percent / 100.0 * 2f64.powi(32)
+        is_in_share(&request.key, self.percent)
     }
 
     /// With `how`, the request is a delete that stands for that invalidation.

@@ -193,10 +193,10 @@ impl Route for Warm {
         how: &'a Invalidation,
         context: &'a Context,
     ) -> Answer<'a> {
-        Box::pin(async {
+        Box::pin(recheck::invalidating(self.old.traits.is_shared, how, context, async || {
             let write = Scope::Warm.write(key, context).await;
             fan_out([&self.new, &self.old], |it| it.invalidate(key, how, &write.context)).await
-        })
+        }))
     }
 
     fn explain(&self, request: &Request, explanation: &mut Explanation) {

@@ -8,6 +8,7 @@ mod fleet;
 mod history;
 mod log;
 mod memcached;
+mod patching;
 mod pipe;
 mod proxy;
 mod run;
@@ -70,7 +71,12 @@ fn simulate(seed: u64, may_share: bool, wants_history: bool) -> Verdict {
             let mut builder = tokio::runtime::Builder::new_current_thread();
             let runtime = builder.enable_time().start_paused(true).build().unwrap();
             let _entered = runtime.enter();
-            LocalSet::new().block_on(&runtime, run::run(seed, may_share, Log::new(text)))
+            LocalSet::new().block_on(&runtime, async {
+                match seed < patching::FIRST_SEED {
+                    true => run::run(seed, may_share, Log::new(text)).await,
+                    false => (patching::run(seed, Log::new(text)).await, Tally::default()),
+                }
+            })
         }));
         let (breaches, tally) = breaches.unwrap_or_default();
         _ = finished.send(([PANICS.take(), breaches].concat(), tally));
@@ -107,12 +113,20 @@ fn every_seed_keeps_the_promises() {
     println!("{count} seeds in {seconds:.1} s, {:.1} a second", count as f64 / seconds);
     println!("{all}");
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
-    assert!(count < SEEDS.count() || all.percent_held() >= LEAST_HELD, "too much is excused");
+    let is_counted = count >= SEEDS.count() && seeds().start < patching::FIRST_SEED;
+    assert!(!is_counted || all.percent_held() >= LEAST_HELD, "too much is excused");
 }
 
 #[test]
 fn pinned_seeds_keep_the_promises() {
     for &seed in PINNED {
+        assert_eq!(simulate(seed, true, false).breaches, [""; 0], "seed {seed}");
+    }
+}
+
+#[test]
+fn patch_day_loses_no_key_and_undoes_no_write() {
+    for seed in (patching::FIRST_SEED..).take(60) {
         assert_eq!(simulate(seed, true, false).breaches, [""; 0], "seed {seed}");
     }
 }

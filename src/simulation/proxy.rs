@@ -141,6 +141,10 @@ impl Proxy {
         Self { number, frozen_until, editions, service, reloads, stopped, task, log }
     }
 
+    pub fn host(&self) -> Arc<Host> {
+        self.service.proxy.host.clone()
+    }
+
     /// Ends it as a signal would.
     pub async fn stop(mut self) {
         self.reloads = None;

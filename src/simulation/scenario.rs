@@ -78,6 +78,8 @@ struct Pool {
     min_writes: usize,
     settings: String,
     salt: usize,
+    /// A server that has left, and is still listed at its place with `drain`.
+    draining: Option<(usize, usize)>,
 }
 
 pub fn address(server: usize) -> String {
@@ -101,24 +103,34 @@ impl Pool {
             if one_in(rng, 100) { "rendezvous" } else { "jump" },
         );
         let min_writes = if one_in(rng, 3) { replicas.min(2) } else { 1 };
-        Self { servers, replicas, min_writes, settings, salt: 0 }
+        Self { servers, replicas, min_writes, settings, salt: 0, draining: None }
     }
 
-    fn change_members(&mut self, rng: &mut Rng, servers: usize) {
+    fn change_members(&mut self, rng: &mut Rng, servers: usize, may_drain: bool) {
         let (spare, index) = (rng.usize(..servers), rng.usize(..self.servers.len()));
+        let before = self.servers[index];
         match (self.servers.contains(&spare), rng.bool()) {
             (false, true) => self.servers.push(spare),
             (false, false) => self.servers[index] = spare,
             (true, true) if self.servers.len() > self.replicas => _ = self.servers.remove(index),
             (true, _) => self.salt += 1,
         }
+        if may_drain && !self.servers.contains(&before) && rng.clone().bool() {
+            self.draining = Some((index, before));
+        }
+        self.draining.take_if(|it| self.servers.contains(&it.1));
     }
 
     fn write(&self, toml: &mut String, number: usize, common: &str) {
-        let Self { servers, replicas, min_writes, settings, salt } = self;
+        let Self { servers, replicas, min_writes, settings, salt, draining } = self;
         let entry =
             |&it: &usize| format!("{{ address = \"{}\", zone = \"z{}\" }}", address(it), it % 2);
-        let servers = Vec::from_iter(servers.iter().map(entry)).join(", ");
+        let mut servers = Vec::from_iter(servers.iter().map(entry));
+        if let Some((index, server)) = draining {
+            let entry = entry(server).replace(" }", ", drain = true }");
+            servers.insert(servers.len().min(*index), entry);
+        }
+        let servers = servers.join(", ");
         _ = write!(
             toml,
             "[pools.p{number}]\nservers = [{servers}]\nreplicas = {replicas}\n\
@@ -226,6 +238,8 @@ impl Scenario {
         }
         let (mut common, mut layouts) = (String::new(), vec![Vec::new(); pools.len()]);
         common += if members_change { "warm_for = \"1h\"\n" } else { "" };
+        // Slow enough for a refill to go on while clients write.
+        common += ["", "refill_rate = \"4KiB\"\n"][rng.clone().usize(..2)];
         if has_faults {
             _ = writeln!(common, "probe_interval = \"{}ms\"", rng.usize(5..30));
             common += if one_in(rng, 8) { "missed_writes = 2\nrejoin = \"flush\"\n" } else { "" };
@@ -252,7 +266,11 @@ impl Scenario {
         };
         let editions = Vec::from_iter((0..EDITIONS).map(|edition| {
             if edition > 0 && members_change {
-                rng.choice(pools.iter_mut()).unwrap().change_members(rng, count);
+                rng.choice(pools.iter_mut()).unwrap().change_members(
+                    rng,
+                    count,
+                    shares && may_share,
+                );
             }
             // A server with new settings gets new connections.
             timeout += u64::from(one_in(rng, 3));

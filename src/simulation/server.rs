@@ -51,7 +51,7 @@ impl Machine {
 
     pub fn kill(&mut self, until: Instant) {
         self.hang_up();
-        self.lose(|memcached| memcached.evict(|| true));
+        self.lose(Memcached::restart);
         self.dead_until = until;
     }
 

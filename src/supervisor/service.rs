@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::generation::{Generation, Proxy};
+use crate::generation::{Generation, Proxy, Refiller};
 use crate::pool::fleet::Agent;
 use crate::pool::{Survey, keep, tend};
 use crate::server::{Job, Order, Workers};
@@ -24,6 +24,7 @@ pub struct Service {
     pub proxy: Arc<Proxy>,
     pub workers: Rc<Workers>,
     agent: Rc<Agent>,
+    refiller: Rc<Refiller>,
 }
 
 impl Service {
@@ -35,7 +36,8 @@ impl Service {
     ) -> Result<Self, String> {
         let proxy = Proxy::new(generation.clone(), threads);
         let workers = Rc::new(Workers::start(&proxy, launch).await?);
-        let service = Self { workers, agent: Agent::start(proxy.host.clone()), proxy };
+        let refiller = Refiller::new(generation.state.clone());
+        let service = Self { workers, agent: Agent::start(proxy.host.clone()), refiller, proxy };
         service.publish(&generation, None);
         // So that the first clients do not wait for it.
         let layouts = generation.pools.iter().filter_map(|pool| pool.layouts.as_ref());
@@ -79,6 +81,7 @@ impl Service {
         self.agent.adopt(&generation.pools, &generation.panels);
         self.proxy.current.store(generation.clone());
         generation.commit(previous);
+        self.refiller.adopt(generation);
     }
 
     /// Lets the clients finish and delivers the missed-write logs, within `shutdown.deadline`.
@@ -103,6 +106,7 @@ impl Service {
                 "the deadline is near; closing clients that have not finished"
             );
         }
+        let _ = tokio::time::timeout(deadline / 16, self.refiller.stop()).await;
         let _ = timeout_at(now + deadline, self.agent.finish(deadline / 8)).await;
         let behind =
             || generation.servers.iter().map(|(health, _)| health).filter(|it| it.is_behind());

@@ -196,7 +196,9 @@ fn a_pools_replicas_are_read_in_the_zone() {
         assert!(client.get(&key).is_some());
     }
     assert_eq!(servers.each_ref().map(|server| server.client().stat("get_hits")), [0, 40]);
-    assert_eq!(servers.each_ref().map(|server| server.client().stat("curr_items")), [40, 40]);
+    // Each has the pool's record too.
+    let items = || servers.each_ref().map(|server| server.client().stat("curr_items"));
+    wait_until("both have every key", || items() == [41, 41]);
 }
 
 #[test]

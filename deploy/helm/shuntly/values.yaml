@@ -59,6 +59,9 @@ nodes:
   threads: 2
   # MiB for items on each node.
   memory: 256
+  # With `replicas` over 1 in proxy.pool, a new memcached Pod is not ready until the proxies have
+  # refilled it, for this many seconds at most. Its image needs sh, timeout and wget. 0 does not wait.
+  refillSeconds: 1800
   # With the engine shuntly, a volume on which each node keeps its items over a restart.
   volume:
     # Such as 12Gi; empty for none. It must hold `disk`, or else `memory`, with a tenth to spare.

@@ -3,6 +3,7 @@
 mod curve;
 mod exposition;
 mod process;
+mod refill;
 mod store;
 
 use std::collections::{BTreeMap, HashMap};
@@ -25,6 +26,7 @@ pub fn render(proxy: &Proxy) -> String {
     servers(&out, &generation);
     replies(&mut out, meters, &generation);
     fleet(&out, &proxy.host);
+    generation.pools.iter().for_each(|it| refill::report(&out, it, &proxy.host.refills));
     generation.stores().for_each(|(pool, it)| store::report(&out, pool, it));
     events(&out, meters);
     config(&out, proxy, &generation);

@@ -114,6 +114,11 @@ impl Curve {
         Self { bound: WIDEST.into(), ladder: Box::new(ladder.into()) }
     }
 
+    /// One that samples nothing, for requests that are no client's.
+    pub fn blind() -> Self {
+        Self { bound: 0.into(), ..Self::new(None) }
+    }
+
     #[inline]
     pub fn samples(&self, key: &Key) -> bool {
         place(key) < self.bound.load(Relaxed)

@@ -268,7 +268,9 @@ impl Shared {
         queue.deferred.drain(..).for_each(|(_, owner)| owner.post(Reply::failed(cause, false)));
         queue.paused.drain(..).for_each(|client| client.wake());
         queue.settle_doubts(usize::MAX);
-        self.health.clearance.revoke(self.health.host.clock.now());
+        let now = self.health.host.clock.now();
+        self.health.clearance.revoke(now);
+        self.health.host.refills.doubt(now);
         strays
     }
 }

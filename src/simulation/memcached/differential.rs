@@ -19,15 +19,14 @@ impl Drop for Real {
     }
 }
 
-fn start() -> (Real, BufReader<UnixStream>) {
+fn start(options: &str) -> (Real, BufReader<UnixStream>) {
     let folder = tempfile::tempdir().unwrap();
     // As root it becomes `nobody`, who must be able to make the socket.
     std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
     let socket = folder.path().join("socket");
     let mut command =
         std::process::Command::new(std::env::var("MEMCACHED").unwrap_or("memcached".into()));
-    // While that thread holds an item, `incr` replaces it and so loses its marks.
-    command.args(["-o", "no_lru_maintainer,no_lru_crawler"]);
+    command.args(["-o", options]);
     let child = command.args(["-u", "nobody", "-t", "1", "-s"]).arg(&socket).spawn();
     let real = Real(child.expect("cannot run memcached; scripts/test installs it"), folder);
     let deadline = Instant::now() + Duration::from_secs(30);
@@ -107,7 +106,9 @@ fn rounded(reply: &[u8]) -> String {
 
 #[test]
 fn the_model_answers_as_memcached_does() {
-    let ((_real, mut stream), mut model) = (start(), Memcached::new(ITEM_LIMIT, 0));
+    // While those threads hold an item, `incr` replaces it and so loses its marks.
+    let (_real, mut stream) = start("no_lru_maintainer,no_lru_crawler");
+    let mut model = Memcached::new(ITEM_LIMIT, 0);
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() as i64;
     let (mut rng, mut lines) = (Rng::with_seed(1), Vec::new());
     let mut ask = |text: &str| {
@@ -131,6 +132,38 @@ fn the_model_answers_as_memcached_does() {
         let (ours, theirs) = (rounded(&ours), rounded(&ask(&text)));
         let latest = &lines[lines.len().saturating_sub(20)..];
         assert!(ours == theirs, "{ours:.200?}, but memcached {theirs:.200?}, after {latest:#?}");
+    }
+}
+
+#[test]
+fn the_model_lists_keys_and_counts_flushes_as_memcached_does() {
+    let ((_real, mut stream), mut model) = (start("no_lru_maintainer"), Memcached::new(1024, 0));
+    let is_modelled = |it: &&str| ["key=", "size="].iter().any(|name| it.starts_with(name));
+    let gist = |reply: &[u8]| {
+        let lines = str::from_utf8(reply).unwrap().lines();
+        let mut gist = Vec::from_iter(lines.map(|line| match line.split_once(' ') {
+            Some(("STAT", stat)) if stat.starts_with("cmd_flush ") => stat.into(),
+            Some(("STAT", stat)) if stat.starts_with("evictions ") => stat.into(),
+            _ => String::from_iter(line.split(' ').filter(is_modelled)),
+        }));
+        gist.retain(|it| !it.is_empty());
+        gist.sort();
+        gist
+    };
+    for (text, end, facts) in [
+        ("flush_all\r\n", "OK\r\n", 0),
+        ("set a:b%~ 7 0 3\r\nxyz\r\n", "STORED\r\n", 0),
+        ("ms YSBi 1 b\r\nx\r\n", "HD\r\n", 0),
+        ("lru_crawler metadump hash\r\n", "END\r\n", 2),
+        ("stats\r\n", "END\r\n", 2),
+    ] {
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        model.run(&Command::parse(text.as_bytes()).unwrap(), 0, &mut ours);
+        stream.get_mut().write_all(text.as_bytes()).unwrap();
+        while !theirs.ends_with(end.as_bytes()) {
+            assert_ne!(stream.read_until(b'\n', &mut theirs).unwrap(), 0, "memcached hung up");
+        }
+        assert_eq!((gist(&ours), gist(&ours).len()), (gist(&theirs), facts), "{text}");
     }
 }
 

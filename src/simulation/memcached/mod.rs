@@ -34,6 +34,10 @@ pub struct Memcached {
     last_cas: u64,
     items: BTreeMap<Vec<u8>, Item>,
     flush_at: Option<i64>,
+    /// Since it started.
+    flushes: u64,
+    evictions: u64,
+    listings: u64,
     now: i64,
 }
 
@@ -109,7 +113,14 @@ impl Memcached {
     }
 
     pub fn evict(&mut self, mut chosen: impl FnMut() -> bool) {
+        let before = self.items.len();
         self.items.retain(|_, _| !chosen());
+        self.evictions += (before - self.items.len()) as u64;
+    }
+
+    pub fn restart(&mut self) {
+        self.items.clear();
+        (self.flushes, self.evictions) = (0, 0);
     }
 
     /// Overwrites the values of some of the keys that start with `prefix`.
@@ -143,7 +154,13 @@ impl Memcached {
                 Ok(number) => &number.to_string(),
                 Err((line, _)) => line,
             },
+            "stats" => {
+                let Self { flushes, evictions, .. } = self;
+                &format!("STAT cmd_flush {flushes}\r\nSTAT evictions {evictions}\r\nEND")
+            }
+            "lru_crawler" if command.line == "lru_crawler metadump hash" => self.list(out),
             "flush_all" => {
+                self.flushes += 1;
                 let delay = if key.is_empty() { 0 } else { command.number(1) };
                 self.flush_at = Some(self.expiry(delay).unwrap_or(now));
                 "OK"
@@ -156,6 +173,26 @@ impl Memcached {
             _ => panic!("the model lacks `{}`", command.line),
         };
         put_line(out, line.as_bytes());
+    }
+
+    /// Now and then the crawler is busy, or opens as later releases do.
+    fn list(&mut self, out: &mut Vec<u8>) -> &'static str {
+        self.listings += 1;
+        match self.listings % 8 {
+            3 => return "BUSY currently processing crawler request",
+            2 | 4 => put_line(out, b"OK"),
+            _ => {}
+        }
+        let is_live = |it: &(_, &Item)| it.1.expires.is_none_or(|at| at > self.now);
+        for (key, item) in self.items.iter().filter(is_live) {
+            let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._~".contains(byte);
+            let spell =
+                |it: &u8| if plain(it) { char::from(*it).into() } else { format!("%{it:02X}") };
+            let (name, expires) = (String::from_iter(key.iter().map(spell)), item.expires);
+            let (cas, size) = (item.cas, size(key, item));
+            _ = writeln!(out, "key={name} exp={} cas={cas} size={size}", expires.unwrap_or(-1));
+        }
+        "END"
     }
 
     fn expiry(&self, field: i64) -> Option<i64> {
@@ -185,8 +222,7 @@ impl Memcached {
     }
 
     fn fits(&self, key: &[u8], item: &Item) -> bool {
-        let header = if item.flags == 0 { 59 } else { 63 };
-        header + key.len() + item.value.len() <= self.item_limit
+        size(key, item) <= self.item_limit
     }
 
     fn retrieve(&mut self, command: &Command<'_>, out: &mut Vec<u8>) -> &'static str {
@@ -339,6 +375,11 @@ impl Memcached {
         put_line(out, line.as_bytes());
         value.inspect(|value| put_line(out, value));
     }
+}
+
+fn size(key: &[u8], item: &Item) -> usize {
+    let header = if item.flags == 0 { 59 } else { 63 };
+    header + key.len() + item.value.len()
 }
 
 fn put_line(out: &mut Vec<u8>, line: &[u8]) {

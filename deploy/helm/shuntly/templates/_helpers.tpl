@@ -22,6 +22,14 @@ _memcache._tcp.{{ include "shuntly.name" . }}-nodes.{{ .Release.Namespace }}.svc
 {{ dig "spec" "podManagementPolicy" "OrderedReady" $live }}
 {{- end -}}
 
+{{/* The seconds for which a new node waits to be refilled, or nothing. */}}
+{{- define "shuntly.refillSeconds" -}}
+{{- $hasReplicas := regexMatch "(?m)^\\s*replicas\\s*=\\s*[2-8]" (.Values.proxy.pool | default "") -}}
+{{- if and .Values.proxy.enabled .Values.nodes.enabled (eq .Values.nodes.engine "memcached") $hasReplicas -}}
+{{ int .Values.nodes.refillSeconds | default "" }}
+{{- end -}}
+{{- end -}}
+
 {{/* This and the next two take a list: the chart's context and "proxy" or "nodes". */}}
 {{- define "shuntly.selector" -}}
 app.kubernetes.io/name: shuntly

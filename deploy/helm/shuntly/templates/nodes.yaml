@@ -3,6 +3,7 @@
 {{- $part := list . "nodes" }}
 {{- $name := printf "%s-nodes" (include "shuntly.name" .) }}
 {{- $memory := dict "memory" (printf "%dMi" (add $nodes.memory (div $nodes.memory 4) 192)) }}
+{{- $refillSeconds := include "shuntly.refillSeconds" . }}
 {{- $volume := $nodes.volume | default dict }}
 {{- if and $volume.size (ne $nodes.engine "shuntly") }}
 {{- fail "nodes.volume needs nodes.engine=shuntly" }}
@@ -56,6 +57,18 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           ports:
             - { name: memcache, containerPort: 11211 }
+          {{- with $refillSeconds }}
+          # It always passes in the end, since a failure would restart the node, empty again.
+          startupProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                - timeout {{ . }} sh -c 'until wget -q -T 15 -O /dev/null "$0"; do sleep 2; done' "$0" || true
+                - http://{{ include "shuntly.name" $ }}-admin:9150/safe-to-restart?pool=main
+            initialDelaySeconds: 5
+            timeoutSeconds: {{ add . 30 }}
+          {{- end }}
           readinessProbe:
             tcpSocket: { port: memcache }
             periodSeconds: 2
@@ -82,6 +95,10 @@ metadata:
   labels: {{- include "shuntly.labels" $part | nindent 4 }}
 spec:
   clusterIP: None
+  {{- if $refillSeconds }}
+  # The proxies must find a node to refill it, and only then is it ready.
+  publishNotReadyAddresses: true
+  {{- end }}
   selector: {{- include "shuntly.selector" $part | nindent 4 }}
   ports:
     - { name: memcache, port: 11211, targetPort: memcache }

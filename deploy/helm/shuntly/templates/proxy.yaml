@@ -65,6 +65,19 @@ spec:
   selector: {{- include "shuntly.selector" $part | nindent 4 }}
   ports:
     - { name: memcache, port: 11211, targetPort: memcache }
+{{- if include "shuntly.refillSeconds" . }}
+---
+# Where a new cache node asks whether it has been refilled.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-admin
+  labels: {{- include "shuntly.labels" $part | nindent 4 }}
+spec:
+  selector: {{- include "shuntly.selector" $part | nindent 4 }}
+  ports:
+    - { name: admin, port: 9150, targetPort: admin }
+{{- end }}
 {{- if eq $proxy.kind "Deployment" }}
 ---
 apiVersion: policy/v1

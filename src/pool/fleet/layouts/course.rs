@@ -9,7 +9,7 @@ use super::register::{Errand, Sight};
 use super::{Description, FADE, LayoutId, Other, Phase, View};
 use crate::clock::{Time, ceil_seconds};
 use crate::pool::placement::Placement;
-use crate::pool::{Endpoint, Health, Layout, Member, Policy, Pool};
+use crate::pool::{Endpoint, Former, Health, Layout, Member, Policy, Pool};
 
 /// With one layout listed, a proxy with traffic counts and renews this often.
 const BEAT: Duration = Duration::from_secs(1);
@@ -169,6 +169,10 @@ impl Course {
         }
         let wanted = self.wanted();
         let mut kept = std::mem::take(&mut self.parting);
+        let draining = self.pool.formers.iter().filter(|it| it.until == Former::DRAINING);
+        let draining = Vec::from_iter(draining.rev().map(|it| it.layout.id));
+        kept.retain(|id| !draining.contains(id));
+        kept.extend(draining.into_iter().filter(|id| *id != self.home));
         kept.push(self.home);
         kept.retain(|id| *id != wanted);
         kept.push(wanted);

@@ -79,6 +79,8 @@ pub struct Layouts {
     /// Rises with each new view, before the clearance that goes with it is given.
     version: AtomicU64,
     view: Mutex<Option<View>>,
+    /// Since when no proxy with traffic has had another home.
+    settled: Mutex<Option<Time>>,
     clearance: Clearance,
     wanted: Notify,
 }
@@ -92,6 +94,10 @@ impl Layouts {
     /// `None` in a generation that no proxy serves.
     pub fn view(&self) -> Option<View> {
         self.view.lock().clone()
+    }
+
+    pub fn settled(&self) -> Option<Time> {
+        *self.settled.lock()
     }
 
     /// Whether the view is recent enough for a request that begins now.
@@ -129,6 +135,9 @@ impl Layouts {
         let mut shown = self.view.lock();
         let is_new = shown.as_ref().is_none_or(|it| !it.is_same(&view));
         if is_new {
+            if shown.as_ref().is_none_or(|it| it.home.id != view.home.id) {
+                *self.settled.lock() = None;
+            }
             *shown = Some(view);
             self.version.fetch_add(1, SeqCst);
         }

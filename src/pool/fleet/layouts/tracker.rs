@@ -158,7 +158,13 @@ impl Tracker {
                 course.steer(is_answered, now);
                 if self.layouts.show(course.view(now)) {
                     self.host.fleet.to_widen.notify_one();
+                    if !course.view(now).others.is_empty() {
+                        self.host.refills.wanted.notify_one();
+                    }
                 }
+                let is_settled = !course.is_waiting() && !course.has_strangers(now);
+                let settled = &mut *self.layouts.settled.lock();
+                *settled = is_settled.then(|| settled.unwrap_or(now));
                 std::mem::take(&mut may_hold) && is_new && course.has_strangers(now)
             };
             if !holds {
