@@ -47,8 +47,7 @@ class Harness:
                     with self.serving(program, workload, list(backends)) as (pid, port):
                         figures = self.measure([pid, *backends.values()], port, workload)
                         samples.setdefault(program.name, []).append(figures)
-        return with_shares({name: {figure: statistics.median(row[figure] for row in rows) for figure in rows[0]}
-                            for name, rows in samples.items()})
+        return medians(samples)
 
     @contextlib.contextmanager
     def serving(self, program: Program, workload: Workload, backends: list[int]) -> Iterator[tuple[int, int]]:
@@ -114,14 +113,15 @@ def start_backends(servers: int) -> Iterator[dict[int, int]]:
 
 @contextlib.contextmanager
 def prepared(args: argparse.Namespace) -> Iterator[Harness]:
-    """Builds the load generator and makes a throwaway certificate, where memcached's `nobody` can read it."""
+    """Builds the load generator and the relay, and makes a throwaway certificate that memcached's `nobody` can read."""
     # Unwinding is what stops the servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         scratch.chmod(0o755)
-        source = Path(__file__).with_name("load.c")
-        subprocess.run(["cc", "-O2", "-o", scratch / "load", source, "-lssl", "-lcrypto"], check=True)
+        for name in ("load", "relay"):
+            source = Path(__file__).with_name(f"{name}.c")
+            subprocess.run(["cc", "-O2", "-o", scratch / name, source, "-lssl", "-lcrypto", "-lm"], check=True)
         subprocess.run(["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
                         "-days", "1", "-subj", "/CN=localhost", "-keyout", "key.pem", "-out", "cert.pem"],
                        cwd=scratch, check=True, capture_output=True)
@@ -148,6 +148,11 @@ def names(choices: list[str]) -> Callable[[str], list[str]]:
             raise argparse.ArgumentTypeError(f"choose from {','.join(choices)}")
         return text.split(",")
     return parse
+
+
+def medians(samples: dict[str, list[Figures]]) -> dict[str, Figures]:
+    return with_shares({name: {figure: statistics.median(row[figure] for row in rows) for figure in rows[0]}
+                        for name, rows in samples.items()})
 
 
 def with_shares(results: dict[str, Figures]) -> dict[str, Figures]:

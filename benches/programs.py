@@ -74,6 +74,14 @@ def twemproxy(setup: Setup) -> str:
     return f"{command} -m {setup.workload.twemproxy_mbuf}" if setup.workload.twemproxy_mbuf else command
 
 
+def relay(setup: Setup) -> str:
+    return f"{setup.scratch}/relay {setup.port} {setup.backends[0]}"
+
+
+# No peer, since it routes nothing: all keys are on the first backend.
+FLOOR = Program("relay", relay, {"text", "meta", "binary"}, has_workers=False)
+
+
 def peers(direct: bool = False) -> list[Program]:
     """Those that are installed."""
     if direct:

@@ -15,6 +15,8 @@ class Workload:
     tls: bool = False
     # Whether clients connect, and leave, outside the measured window.
     connects_first: bool = False
+    # Batches offered in a second. Without it, each client sends again as soon as it is answered.
+    rate: int = 0
     # The size of twemproxy's buffers, where its default does not suit the work.
     twemproxy_mbuf: int | None = None
 
@@ -27,7 +29,7 @@ class Workload:
 
     def command(self, load: Path, port: int, seconds: float) -> list[str]:
         flags = {"-m": self.protocol == "meta", "-b": self.protocol == "binary", "-t": self.tls,
-                 "-w": self.connects_first}
+                 "-w": self.connects_first, f"-r{self.rate}": self.rate > 0}
         shape = self.clients, self.depth, self.keys_per_get, self.set_percent, self.value_bytes, self.keys
         return ["taskset", "-c", "1", str(load), *(flag for flag, on in flags.items() if on),
                 *map(str, (port, *shape, seconds))]
