@@ -54,13 +54,15 @@ pub(super) async fn read(
         tokio::time::sleep(delay).await;
         lookout.spend()
     };
+    let is_worth_it =
+        async { is_overdue.await && !copies[1].route.outlook(request, &journey.origin).is_slow };
     let mut first = ask(copies[0], request, context);
     let (index, reply) = tokio::select! {
         biased;
         reply = &mut first => (0, reply),
-        true = is_overdue => {
+        true = is_worth_it => {
             context.count(Event::Hedge);
-            race(first, ask(copies[1], request, context), context).await
+            race(first, ask(copies[1], request, context), request, context).await
         }
     };
     if !reply.is_failed() || index + 1 == copies.len() {
@@ -79,9 +81,17 @@ fn ask(copy: &Rc<Node>, request: &Request, context: &Context) -> Asking {
     Box::pin(async move { copy.call(&request, &context).await })
 }
 
-async fn race(first: Asking, second: Asking, context: &Context) -> (usize, Reply) {
+async fn race(
+    first: Asking,
+    second: Asking,
+    request: &Request,
+    context: &Context,
+) -> (usize, Reply) {
+    // Any `mg` can take the right to recompute a stale item, which must not be lost with the loser.
+    let may_lack_right =
+        |it: &Reply| it.already_won || (it.is_miss() && request.meta.verb.is_some());
     let (first, second) = match select(first, second).await {
-        Either::Left((reply, second)) if !reply.is_failed() && !reply.already_won => {
+        Either::Left((reply, second)) if !reply.is_failed() && !may_lack_right(&reply) => {
             spawn_local(second);
             return (0, reply);
         }
@@ -93,8 +103,7 @@ async fn race(first: Asking, second: Asking, context: &Context) -> (usize, Reply
         Either::Left((reply, second)) => (reply, second.await),
         Either::Right((reply, first)) => (first.await, reply),
     };
-    // Of copies that share a server, either may be the one that gets the right to recompute.
-    match first.is_failed() || (second.won && first.already_won) {
+    match first.is_failed() || (second.won && may_lack_right(&first)) {
         true => (1, Reply { sent: second.sent || (first.sent && second.is_failed()), ..second }),
         false => (0, first),
     }

@@ -156,6 +156,8 @@ pub async fn run(seed: u64, log: Log) -> Vec<String> {
     for key in 0..KEYS {
         assert_eq!(ask(world, 0, &format!("set k{key} 1 0 3\r\nold"), rng).await, "STORED\r\n");
     }
+    // Until it has been checked, a late write falls with the copy that was in time.
+    sleep(Duration::from_millis(500)).await;
     // Hiccups pull a write's copies apart, and a copy's read and its add.
     let hiccup = Duration::from_millis([0, 30, 120, 400][rng.usize(..4)]);
     let paths = || world.machines.iter().flat_map(|it| &it.uplink.servers).flat_map(|it| &it.1);

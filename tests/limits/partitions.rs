@@ -75,9 +75,10 @@ fn a_replica_returns_with_nothing_stale(network: &Network, lost: Lost) {
         .for_each(|key| assert_eq!(client.ask(&format!("delete {key}")), "DELETED"));
     assert_eq!(read_all(&mut client), [&["new"; 20][..], &["old"]].concat());
     heal(network, &proxy, 2);
-    // With the other copy gone, the one that was away answers: with the key that nobody wrote.
+    wait_until("it has the writes that it missed", || proxy.http("/safe-to-restart").0 == 200);
+    // With the other copy gone, the one that was away answers.
     servers[1].process.kill();
-    assert_eq!(read_all(&mut client), ["old"]);
+    assert_eq!(read_all(&mut client), [&["new"; 20][..], &["old"]].concat());
 }
 
 #[test]

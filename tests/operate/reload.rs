@@ -102,7 +102,9 @@ fn a_request_in_flight_finishes_on_the_old_pool_before_the_clients_next() {
 #[test]
 fn an_unchanged_server_keeps_its_connections() {
     let [kept, other, added] = [(); 3].map(|()| Memcached::start());
-    let proxy = Proxy::start(&format!("threads = 1\n{}", pool("main", [&kept, &other])), "");
+    // A change of members begins a patrol, which opens a connection of its own.
+    let toml = |name, servers| format!("threads = 1\n{}refill = false", pool(name, servers));
+    let proxy = Proxy::start(&toml("main", vec![&kept, &other]), "");
     let (mut client, mut direct) = (proxy.client(), kept.client());
     (0..50).for_each(|n| assert_eq!(client.set(&format!("k{n}"), "v"), "STORED"));
     // As a witness it has one more connection, which must stay too.
@@ -110,7 +112,7 @@ fn an_unchanged_server_keeps_its_connections() {
     let connections = direct.stat("total_connections");
     for (name, servers) in [("main", vec![&kept, &other, &added]), ("renamed", vec![&kept, &other])]
     {
-        change(&proxy, "shuntly.toml", &format!("threads = 1\n{}", pool(name, servers)));
+        change(&proxy, "shuntly.toml", &toml(name, servers));
         let writes = direct.stat("cmd_set");
         (0..50).for_each(|n| assert_eq!(client.set(&format!("k{n}"), "v"), "STORED"));
         assert!(direct.stat("cmd_set") > writes);
