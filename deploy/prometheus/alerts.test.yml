@@ -105,7 +105,13 @@ tests:
       - series: 'shuntly_pool_member{job="shuntly", instance="a:9150", server="o:11211", pool="other"}'
         values: 1x40
       - series: 'shuntly_server_errors_total{job="shuntly", instance="a:9150", server="m:11211"}'
-        values: 0x20 100+100x19
+        values: 0x20 40+40x19
+      - series: 'shuntly_server_error_replies_total{job="shuntly", instance="a:9150", server="m:11211"}'
+        values: 0x20 60+60x19
+      - series: 'shuntly_server_error_replies_total{job="shuntly", instance="a:9150", server="n:11211"}'
+        values: 0x40
+      - series: 'shuntly_server_error_replies_total{job="shuntly", instance="a:9150", server="o:11211"}'
+        values: 0x40
       - series: 'shuntly_server_errors_total{job="shuntly", instance="a:9150", server="n:11211"}'
         values: 0x40
       - series: 'shuntly_server_errors_total{job="shuntly", instance="a:9150", server="o:11211"}'

@@ -40,7 +40,7 @@ groups:
 
       - record: pool_server:shuntly_error_ratio:rate5m
         expr: |
-          sum by (job, server) (rate(shuntly_server_errors_total[5m]))
+          sum by (job, server) (rate(shuntly_server_errors_total[5m]) + rate(shuntly_server_error_replies_total[5m]))
             / (sum by (job, server) (rate(shuntly_server_requests_total[5m])) >= 1)
             * on (job, server) group_right () max by (job, pool, server) (shuntly_pool_member)
 

@@ -141,7 +141,7 @@ fn server(
         "state": seen.state(member, *now),
         "answered_seconds_ago": ago(seen.answered.at),
         "requests": health.counts.requests.load(Relaxed),
-        "errors": health.counts.errors.load(Relaxed),
+        "errors": health.counts.errors.load(Relaxed) + count(Outcome::Error),
         "error_replies": count(Outcome::Error),
         "hits": count(Outcome::Hit),
         "misses": count(Outcome::Miss),

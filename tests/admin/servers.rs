@@ -64,9 +64,8 @@ fn a_server_that_refuses_writes_has_errors() {
     let odd = status(&proxy, "odd");
     assert_eq!([&odd["errors"], &odd["error_replies"]], [refused; 2]);
     assert!(odd["up"] == true && status(&proxy, "usual")["errors"] == 0);
-    for name in ["shuntly_server_errors_total", "shuntly_server_error_replies_total"] {
-        assert_eq!(proxy.metric(name), refused as f64);
-    }
+    assert_eq!(proxy.metric("shuntly_server_error_replies_total"), refused as f64);
+    assert_eq!(proxy.metric("shuntly_server_errors_total"), 0.0);
     wait_until("the survey has them", || {
         status(&proxy, "odd")["recent"]["error_replies_per_second"].as_f64() > Some(0.0)
     });

@@ -190,7 +190,7 @@ fn server_counters(out: &Exposition, health: &Health) {
         (
             "shuntly_server_errors_total",
             &counts.errors,
-            "Timeouts, failed connections, malformed replies and SERVER_ERROR replies.",
+            "Timeouts, failed connections and malformed replies.",
         ),
         (
             "shuntly_server_state_changes_total",

@@ -238,7 +238,6 @@ impl Shared {
             Status::Ok if owner.retrieves => Outcome::Hit,
             Status::Miss if owner.retrieves && self.linger.is_some() => Outcome::Miss,
             Status::Failed if reply.cause == Cause::Server && self.purpose == Purpose::Items => {
-                self.health.counts.errors.fetch_add(1, Relaxed);
                 Outcome::Error
             }
             _ => Outcome::Ok,

@@ -44,11 +44,12 @@ struct Mark {
 impl Mark {
     fn since(&self, earlier: &Self) -> Recent {
         let replies = self.replies.since(&earlier.replies);
+        let error_replies = replies.count(Outcome::Error);
         let rate = |count: u64| count as f64 * 1e6 / self.at.micros_since(earlier.at).max(1) as f64;
         Recent {
             requests_per_second: rate(replies.total()),
-            errors_per_second: rate(self.errors.saturating_sub(earlier.errors)),
-            error_replies_per_second: rate(replies.count(Outcome::Error)),
+            errors_per_second: rate(self.errors.saturating_sub(earlier.errors) + error_replies),
+            error_replies_per_second: rate(error_replies),
             hit_ratio: replies.hit_ratio(),
             p50_seconds: replies.quantile(0.5),
             p99_seconds: replies.quantile(0.99),
