@@ -115,6 +115,10 @@ async fn deliver(server: &Server) -> Option<bool> {
     while let Some(batch) = health.next_batch() {
         // A batch may have nothing to wait for, and other tasks share this thread.
         tokio::task::coop::consume_budget().await;
+        // Requests that are woken for nothing would ask for another pass at once.
+        if batch.is_empty() {
+            continue;
+        }
         let mailbox = Rc::new(Mailbox::default());
         for (number, delete) in (0..).zip(&batch) {
             let delete = Request::new(Command::Delete, Key::new(&delete.key));

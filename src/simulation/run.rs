@@ -68,6 +68,7 @@ pub async fn run(seed: u64, may_share: bool, log: Log) -> (Vec<String>, Tally) {
     for mut server in world.servers.iter().map(|server| server.0.lock()) {
         arrivals.unrepeatable.append(&mut server.arrivals.unrepeatable);
         arrivals.stored.append(&mut server.arrivals.stored);
+        arrivals.refill_has_won |= server.arrivals.refill_has_won;
     }
     // A proxy tells of its lapses as it ends.
     world.machines.iter().for_each(|it| drop(it.proxy.take()));

@@ -97,6 +97,8 @@ impl Machine {
 
     fn record(&mut self, machine: usize, command: &Command<'_>, reply: &[u8]) {
         let line = command.line;
+        let is_refill = line.ends_with(" c t u k") || line.ends_with(" v f t u c k");
+        self.arrivals.refill_has_won |= is_refill && reply.windows(3).any(|it| it == b" W\r");
         // `chunk` appends under a token, and again if that is refused.
         if !(line.starts_with("get") || (line.ends_with(" MA") && reply.starts_with(b"EX"))) {
             self.arrivals.unrepeatable.extend(unrepeatable(line, command.data));

@@ -16,6 +16,8 @@ pub struct Arrivals {
     pub unrepeatable: Vec<u64>,
     /// Those whose value was stored.
     pub stored: Vec<u64>,
+    /// A refill has held the right to recompute some item, until it could give that back.
+    pub refill_has_won: bool,
 }
 
 type Verdict = Result<(), String>;
@@ -42,7 +44,7 @@ pub fn check(history: &[Operation], keys: &[Key], arrivals: &Arrivals) -> Vec<St
                 item.arrived_duly(it, sent(it.id), stored(it.id)),
                 item.error_is_explained(it),
                 item.miss_is_explained(it),
-                item.one_client_recomputes(it),
+                item.one_client_recomputes(it, arrivals.refill_has_won),
             ]);
         }
     }
@@ -202,7 +204,7 @@ impl Item<'_> {
     }
 
     /// After `md` with `I`, the first `mg` gets `W`, and only the later ones get `Z`.
-    fn one_client_recomputes(&self, read: &Operation) -> Verdict {
+    fn one_client_recomputes(&self, read: &Operation, refill_has_won: bool) -> Verdict {
         if read.mark.is_none() || self.key.traits.refuses {
             return Ok(());
         }
@@ -235,7 +237,8 @@ impl Item<'_> {
             let can_win = it.protocol == Protocol::Meta && it.kind.retrieves();
             !(it.id == read.id || can_win || it.precedes(read) || read.precedes(it))
         };
-        match winners.any(|it| !read.precedes(it) && !is_spent(it)) || all().any(may_hold) {
+        let may_be_held = refill_has_won || all().any(may_hold);
+        match winners.any(|it| !read.precedes(it) && !is_spent(it)) || may_be_held {
             true => Ok(()),
             false => breach("wrong reply: told that another recomputes, but none does", &[read]),
         }

@@ -39,7 +39,7 @@ fn verdict_on(key: Key, history: &[Operation], arrivals: &Arrivals) -> String {
 }
 
 fn verdict_under(traits: Traits, history: &[Operation]) -> String {
-    let arrivals = Arrivals { unrepeatable: (1..9).collect(), stored: Vec::new() };
+    let arrivals = Arrivals { unrepeatable: (1..9).collect(), ..Arrivals::default() };
     verdict_on(Key { traits, ..Key::default() }, history, &arrivals)
 }
 
@@ -125,7 +125,11 @@ fn another_proxy_is_bound_only_without_faults_and_copies() {
 fn servers_must_see_a_write_as_often_as_was_promised() {
     let arrived = |kind, unrepeatable: &[u64], stored: &[u64]| {
         let key = Key { traits: Traits { min_writes: 2, ..Traits::default() }, ..Key::default() };
-        let arrivals = Arrivals { unrepeatable: unrepeatable.into(), stored: stored.into() };
+        let arrivals = Arrivals {
+            unrepeatable: unrepeatable.into(),
+            stored: stored.into(),
+            refill_has_won: false,
+        };
         verdict_on(key, &history(&[(kind, "")]), &arrivals)
     };
     assert_eq!([arrived(Append, &[1], &[]), arrived(Set, &[], &[1, 1])], ["", ""]);
