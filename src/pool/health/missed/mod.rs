@@ -6,16 +6,19 @@
 //! Workers wait while the log is in use, so no call looks at more than [`BATCH`] entries, and they
 //! lie in a tree, which never has to move them all. Keys are delivered in the order of their bytes.
 
+mod key;
+mod stand_ins;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
-use crate::pool::{Location, ServerId};
+use self::key::LoggedKey;
+use self::stand_ins::{Set, StandIns};
+use crate::pool::Location;
 
 pub const BATCH: usize = 256;
-/// Bounds an entry when a script scatters one key over many servers or names.
-const MOST_STAND_INS: usize = 64;
 
-type Entries = BTreeMap<Box<[u8]>, Entry>;
+type Entries = BTreeMap<LoggedKey, Entry>;
 
 struct Entry {
     /// Tells a delete that was sent before the latest miss from one sent after it.
@@ -23,42 +26,7 @@ struct Entry {
     /// The last pass that tried it, or in which it was added. That pass skips it, and so ends.
     pass: u16,
     refusals: u8,
-    stand_ins: StandIns,
-}
-
-/// The usual cases take no allocation.
-#[derive(Default)]
-enum StandIns {
-    #[default]
-    None,
-    /// One that has the item under the entry's own key.
-    One(ServerId),
-    #[allow(clippy::box_collection)]
-    Many(Box<Vec<Location>>),
-}
-
-impl StandIns {
-    fn add(&mut self, key: &[u8], new: &Location) {
-        match self {
-            Self::None if *new.key == *key => *self = Self::One(new.server),
-            Self::One(server) if new.is(*server, key) => {}
-            Self::Many(all) if all.len() >= MOST_STAND_INS || all.contains(new) => {}
-            _ => {
-                let mut all = self.take(key);
-                all.reserve_exact(1);
-                all.push(new.clone());
-                *self = Self::Many(Box::new(all));
-            }
-        }
-    }
-
-    fn take(&mut self, key: &[u8]) -> Vec<Location> {
-        match std::mem::take(self) {
-            Self::None => Vec::new(),
-            Self::One(server) => vec![Location { server, key: key.into() }],
-            Self::Many(all) => *all,
-        }
-    }
+    stand_ins: Set,
 }
 
 /// How far a walk over the log has got.
@@ -90,7 +58,7 @@ impl Cursor {
         }
         match (rest.next(), last) {
             (None, _) => *self = Self::End,
-            (Some(_), Some(key)) => *self = Self::After(key.clone()),
+            (Some(_), Some(key)) => *self = Self::After(key[..].into()),
             (Some(_), None) => {}
         }
     }
@@ -113,6 +81,7 @@ pub enum Added {
 #[derive(Default)]
 pub struct Log {
     entries: Entries,
+    stand_ins: StandIns,
     version: u32,
     /// Keys that a request is waiting on, to be settled first.
     urgent: BTreeSet<Box<[u8]>>,
@@ -137,10 +106,10 @@ impl Log {
             return Added::NoRoom;
         }
         self.version = self.version.wrapping_add(1);
-        let fresh = Entry { version: 0, pass: self.pass, refusals: 0, stand_ins: StandIns::None };
+        let fresh = Entry { version: 0, pass: self.pass, refusals: 0, stand_ins: Set::default() };
         let entry = self.entries.entry(key.into()).or_insert(fresh);
         entry.version = self.version;
-        stand_ins.iter().for_each(|stand_in| entry.stand_ins.add(key, stand_in));
+        stand_ins.iter().for_each(|it| self.stand_ins.add(&mut entry.stand_ins, key, it));
         if self.len() > before { Added::New } else { Added::Again }
     }
 
@@ -165,9 +134,10 @@ impl Log {
             return None;
         }
         let urgent = std::iter::from_fn(|| self.urgent.pop_first()).take(BATCH);
-        let mut batch = Vec::from_iter(
-            urgent.filter_map(|key| Some(Delete { version: self.entries.get(&key)?.version, key })),
-        );
+        let mut batch =
+            Vec::from_iter(urgent.filter_map(|key| {
+                Some(Delete { version: self.entries.get(&key[..])?.version, key })
+            }));
         self.cursor.advance(&mut self.entries, BATCH - batch.len(), |key, entry| {
             if std::mem::replace(&mut entry.pass, self.pass) != self.pass {
                 batch.push(Delete { key: key.into(), version: entry.version });
@@ -191,22 +161,29 @@ impl Log {
     }
 
     pub fn take_stand_ins(&mut self, key: &[u8]) -> Vec<Location> {
-        self.entries.get_mut(key).map(|entry| entry.stand_ins.take(key)).unwrap_or_default()
+        let entry = self.entries.get_mut(key);
+        entry.map(|it| self.stand_ins.take(&mut it.stand_ins, key)).unwrap_or_default()
     }
 
     /// The same for the next entries of a walk.
     pub fn take_next_stand_ins(&mut self, cursor: &mut Cursor) -> Vec<Location> {
         let mut taken = Vec::new();
-        cursor.advance(&mut self.entries, BATCH, |key, it| taken.extend(it.stand_ins.take(key)));
+        cursor.advance(&mut self.entries, BATCH, |key, it| {
+            taken.extend(self.stand_ins.take(&mut it.stand_ins, key))
+        });
         taken
     }
 
     /// Forgets a key that has been deleted, unless it was missed again. Returns whether it did.
     pub fn settle(&mut self, Delete { key, version }: &Delete) -> bool {
-        let is_latest = self.entries.get(key).is_some_and(|entry| entry.version == *version);
+        let is_latest = self.entries.get(&key[..]).is_some_and(|entry| entry.version == *version);
         if is_latest {
-            self.entries.remove(key);
+            self.take_stand_ins(key);
+            self.entries.remove(&key[..]);
             self.urgent.remove(key);
+            if self.entries.is_empty() {
+                self.stand_ins = StandIns::default();
+            }
         }
         is_latest
     }
@@ -214,7 +191,9 @@ impl Log {
 
 #[cfg(test)]
 mod tests {
+    use super::stand_ins::MOST_STAND_INS;
     use super::*;
+    use crate::pool::ServerId;
 
     fn key(number: usize) -> Vec<u8> {
         format!("{number:05}").into_bytes()
@@ -286,14 +265,37 @@ mod tests {
             log.take_stand_ins(b"k")
         };
         let many = Vec::from_iter((0..100).map(|server| at(server, b"k")));
-        for given in [&many[..0], &many[..1], &[at(1, b"x")], &[at(1, b"k"), at(1, b"x")]] {
+        for given in [
+            &many[..0],
+            &many[..1],
+            &[at(1, b"x")],
+            &[at(1, b"app:k")],
+            &[at(1, b"k"), at(1, b"x")],
+        ] {
             assert_eq!(kept(given), given);
         }
         assert_eq!(kept(&many), many[..MOST_STAND_INS]);
     }
 
     #[test]
+    fn no_stand_in_is_lost_however_many_sets_of_them_there_are() {
+        let at = |it: usize| [Location { server: ServerId(it as u64), key: key(it).into() }];
+        let (mut log, count) = (Log::default(), 10_000);
+        (0..count).for_each(|it| _ = log.add(&key(it), &at(it), usize::MAX));
+        (0..count).for_each(|it| assert_eq!(log.take_stand_ins(&key(it)), at(it)));
+    }
+
+    #[test]
+    fn short_and_long_keys_are_in_one_order() {
+        let (mut log, all) = (Log::default(), Vec::from_iter((1..=40).map(|len| vec![b'k'; len])));
+        all.iter().rev().for_each(|key| _ = log.add(key, &[], usize::MAX));
+        log.start_pass();
+        assert!(all.iter().all(|key| log.contains(key)));
+        assert_eq!(keys(&log.next_batch(|_| false).unwrap()), all);
+    }
+
+    #[test]
     fn an_entry_is_small() {
-        assert!(size_of::<Entry>() <= 24);
+        assert!(size_of::<(LoggedKey, Entry)>() <= 40);
     }
 }
