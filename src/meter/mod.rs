@@ -2,6 +2,7 @@
 
 mod events;
 mod family;
+mod fold;
 mod hot;
 mod mask;
 mod reading;
@@ -48,6 +49,8 @@ const fn bucket(micros: u64) -> usize {
 pub struct Meters {
     /// By the prefix that matched, or `default`.
     pub routes: Family<Meter>,
+    /// Which of them `/metrics` shows by name.
+    pub fold: parking_lot::Mutex<fold::Fold>,
     pub pools: Family<Meter>,
     /// The replies of remote servers, by address. Only `SERVER_ERROR` is an error here.
     pub servers: Family<Meter>,

@@ -63,7 +63,7 @@ fn clients(out: &Exposition, meters: &Meters) {
         "shuntly_buffer_bytes",
         &[],
         buffer::used() as u64,
-        "Memory that requests and replies hold.",
+        "Memory that all that is in flight holds.",
     );
     out.gauge(
         "shuntly_buffer_limit_bytes",
@@ -84,9 +84,17 @@ fn is_usual(command: Command, outcome: Outcome) -> bool {
 }
 
 fn routes(out: &mut Exposition, meters: &Meters) {
+    let mut fold = meters.fold.lock();
     let mut readings = meters.routes.sum(Meter::add_to);
     // A script may have thousands of prefixes, most of them idle.
     readings.retain(|_, reading| reading.outcomes.iter().any(|&count| count > 0));
+    let (readings, folded) = fold.apply(readings);
+    out.gauge(
+        "shuntly_routes_folded",
+        &[],
+        folded as u64,
+        "Routes that have no series of their own, and are summed as (other routes).",
+    );
     outcomes(
         out,
         "shuntly_route_requests_total",
