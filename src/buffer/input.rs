@@ -11,7 +11,8 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{Block, Bytes, LARGE, acquire, has_room, release, unshared};
+use super::budget::{Claim, has_reserve, has_room, is_ample, is_short, may_receive};
+use super::{Block, Bytes, LARGE, acquire, release, unshared};
 
 /// How many times the bytes in hand a block may grow to, or be pinned by.
 const SLACK: usize = 8;
@@ -24,6 +25,8 @@ pub struct Input {
 
 impl Input {
     pub const READ_SIZE: usize = 256 << 10;
+    /// What any client may hold, whatever the budget: enough to tell what it wants.
+    pub const SIP: usize = 2 << 10;
 
     #[inline]
     pub fn consume(&mut self, len: usize) {
@@ -43,16 +46,40 @@ impl Input {
         taken
     }
 
-    /// Whether the budget allows reading on towards a frame of `wanted` bytes.
+    /// Whether the budget allows reading on towards a server's reply of `wanted` bytes.
     #[inline]
     pub fn can_read(&self, wanted: usize) -> bool {
-        self.len() < LARGE || self.next_capacity(wanted).is_none_or(has_room)
+        self.len() < LARGE || self.next_capacity(wanted).is_none_or(may_receive)
     }
 
-    /// How much a client's read may take. There are many clients, and each may keep its block.
+    /// The `size` for a read towards a client's frame of `wanted` bytes, unless it must wait for room.
     #[inline]
-    pub fn affordable_size() -> usize {
-        if has_room(Self::READ_SIZE) { Self::READ_SIZE } else { LARGE }
+    pub fn affordable_size(&self, wanted: usize, claim: Claim) -> Option<usize> {
+        match self.len() < LARGE && is_ample(Self::READ_SIZE) {
+            true => Some(Self::READ_SIZE),
+            false => self.rationed_size(wanted, claim),
+        }
+    }
+
+    /// A block that holds part of a frame is granted only if there is room for the rest too. So the
+    /// last client to get one can finish, and half-read frames never wait for each other.
+    fn rationed_size(&self, wanted: usize, claim: Claim) -> Option<usize> {
+        let affords = |block: usize| {
+            let needed = if block < wanted { wanted + block.max(wanted / SLACK) } else { block };
+            claim.fits(needed)
+        };
+        if self.len() >= LARGE {
+            self.next_capacity(wanted).is_none_or(affords).then_some(Self::READ_SIZE)
+        } else if wanted > LARGE {
+            Some(wanted.min(Self::READ_SIZE)).filter(|&size| affords(size))
+        } else if !is_short() {
+            Some(LARGE)
+        } else if self.len() < Self::SIP && wanted <= Self::SIP {
+            Some(Self::SIP)
+        } else {
+            let fits = if matches!(claim, Claim::Behind) { has_room } else { has_reserve };
+            fits(LARGE).then_some(if wanted > self.len() { wanted } else { LARGE })
+        }
     }
 
     /// Reads once. `wanted` is the size of the frame under way, or 0 if that is not known.
@@ -66,6 +93,24 @@ impl Input {
         size: usize,
     ) -> Poll<io::Result<usize>> {
         pin!(stream.read_buf(self.room(wanted, size))).poll(cx)
+    }
+
+    /// The same for a client. Unless memory is ample, a read stops at the end of a large frame: the
+    /// start of the next would keep its block in use, with no room granted to finish it.
+    #[inline]
+    pub fn poll_read_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        wanted: usize,
+        size: usize,
+    ) -> Poll<io::Result<usize>> {
+        match wanted > LARGE && wanted > self.len() && !is_ample(0) {
+            true => {
+                self.poll_read(cx, &mut stream.take((wanted - self.len()) as u64), wanted, size)
+            }
+            false => self.poll_read(cx, stream, wanted, size),
+        }
     }
 
     /// Gives back what a waiting connection does not need.
@@ -96,7 +141,7 @@ impl Input {
         let next = match wanted {
             _ if wanted <= len => len * 2,
             _ if wanted <= len * SLACK => wanted,
-            // The last step is the long one, or senders that wait for room would hold all of it.
+            // The last step is the long one, which leaves the least to copy.
             _ => wanted.div_ceil(SLACK).min(len * SLACK),
         };
         Some(next.max(Self::READ_SIZE))

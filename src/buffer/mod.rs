@@ -2,15 +2,20 @@
 //!
 //! Every buffer comes from a per-thread free list, so a warm worker does not allocate, and
 //! every buffer in use is counted, so `buffer_memory` needs no bookkeeping from callers.
+//! Whatever else a request holds is counted with a [`Charge`].
 
+mod budget;
 mod bytes;
 mod input;
 mod output;
 
 use std::cell::RefCell;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
+pub use self::budget::*;
 pub use self::bytes::{Buf, Bytes};
 pub use input::Input;
 pub use output::Output;
@@ -25,10 +30,11 @@ const MOST_KEPT: usize = 8 << 20;
 /// Threads report their use in steps of this size, to keep off the shared counter.
 const REPORT_STEP: isize = 512 << 10;
 
-// These belong to the process, as the allocator does: a buffer is freed wherever its last owner
-// drops it, and a pointer to its budget in each one would slow the plain path.
-static LIMIT: AtomicUsize = AtomicUsize::new(128 << 20);
-static USED: AtomicIsize = AtomicIsize::new(0);
+/// What all free lists hold, which may be a quarter of the budget.
+static KEPT: AtomicUsize = AtomicUsize::new(0);
+/// The allocator keeps for each thread the most that it has held. This is the sum of those peaks
+/// since it last gave memory back, and how often it has.
+static PEAKS: Mutex<(usize, u64)> = Mutex::new((0, 0));
 
 type Block = Rc<Vec<u8>>;
 
@@ -37,7 +43,16 @@ struct FreeList {
     kept: usize,
     /// The least that was kept since the last `trim`: this much was never needed.
     least_kept: usize,
+    most_kept: usize,
+    /// Its part of `KEPT`.
+    reported_kept: usize,
     unreported: isize,
+    /// Its part of the budget's use, and the most that this was in each of the last two periods
+    /// between calls of `trim`.
+    reported: isize,
+    peaks: [isize; 2],
+    /// Its part of `PEAKS`, and the count that this is from.
+    peak: (isize, u64),
 }
 
 thread_local! {
@@ -46,7 +61,12 @@ thread_local! {
             classes: [const { Vec::new() }; CLASSES],
             kept: 0,
             least_kept: 0,
+            most_kept: REPORT_STEP as usize,
+            reported_kept: 0,
             unreported: 0,
+            reported: 0,
+            peaks: [0; 2],
+            peak: (0, 0),
         })
     };
 }
@@ -62,7 +82,54 @@ impl FreeList {
 
     #[cold]
     fn report(&mut self) {
+        let held_before = self.reported + self.reported_kept as isize;
+        self.reported += self.unreported;
+        self.peaks[1] = self.peaks[1].max(self.reported);
         USED.fetch_add(std::mem::take(&mut self.unreported), Relaxed);
+        let others = KEPT.load(Relaxed).saturating_sub(self.reported_kept);
+        let share = (limit() / 4).min((limit() / 4 * 5).saturating_sub(used()));
+        self.most_kept = MOST_KEPT.min(share.saturating_sub(others));
+        if self.kept > self.most_kept {
+            self.shed(self.kept - self.most_kept);
+        }
+        let before = std::mem::replace(&mut self.reported_kept, self.kept);
+        KEPT.fetch_add(self.kept.wrapping_sub(before), Relaxed);
+        let held = self.reported + self.kept as isize;
+        if held > held_before {
+            self.note_growth(held_before, held);
+        }
+    }
+
+    /// Without this, workers that take turns at the whole budget would each keep that much.
+    fn note_growth(&mut self, from: isize, to: isize) {
+        let (mut peaks, all) = (PEAKS.lock(), used() + KEPT.load(Relaxed));
+        let peak = if self.peak.1 == peaks.1 { self.peak.0 } else { from };
+        self.peak = (peak.max(to), peaks.1);
+        peaks.0 += (self.peak.0 - peak) as usize;
+        if peaks.0 > limit().max(all) + limit() / 4 {
+            *peaks = (all, peaks.1 + 1);
+            drop(peaks);
+            crate::sys::give_back();
+        }
+    }
+
+    /// Frees up to so many bytes of blocks, the largest first. Returns how many.
+    fn shed(&mut self, bytes: usize) -> usize {
+        let mut freed = 0;
+        for class in self.classes.iter_mut().rev() {
+            while let Some(block) = class.pop_if(|block| freed + block.capacity() <= bytes) {
+                freed += block.capacity();
+            }
+        }
+        self.kept -= freed;
+        self.least_kept = self.least_kept.min(self.kept);
+        freed
+    }
+}
+
+impl Drop for FreeList {
+    fn drop(&mut self) {
+        KEPT.fetch_sub(self.reported_kept, Relaxed);
     }
 }
 
@@ -119,29 +186,24 @@ fn recycle(mut block: Block) {
     let _ = FREE.try_with(|free| {
         let mut free = free.borrow_mut();
         free.count(-(capacity as isize));
-        if class < CLASSES && free.kept + capacity <= MOST_KEPT {
+        if class < CLASSES && free.kept + capacity <= free.most_kept {
             free.kept += capacity;
             free.classes[class].push(block);
         }
     });
 }
 
-/// Frees the blocks that this thread has not needed since the last call. Returns their size.
-pub fn trim() -> usize {
+/// Frees the blocks that this thread has not needed since the last call. Returns whether the
+/// allocator has memory to give back: those, or what a burst that is over has left.
+pub fn trim() -> bool {
     FREE.with_borrow_mut(|free| {
-        let mut freed = 0;
-        for class in free.classes.iter_mut().rev() {
-            while let Some(block) = class.pop_if(|b| freed + b.capacity() <= free.least_kept) {
-                freed += block.capacity();
-            }
-            if class.is_empty() {
-                class.shrink_to(64);
-            }
-        }
-        free.kept -= freed;
+        let freed = free.shed(free.least_kept);
+        free.classes.iter_mut().filter(|it| it.is_empty()).for_each(|it| it.shrink_to(64));
         free.least_kept = free.kept;
         free.report();
-        freed
+        let [before, since] = free.peaks;
+        free.peaks = [since, free.reported];
+        freed > 0 || before >= since + 2 * REPORT_STEP
     })
 }
 
@@ -150,43 +212,23 @@ pub fn set_limit(bytes: usize) {
     crate::sys::keep_freed_blocks_up_to(LARGEST_KEPT);
 }
 
-pub fn limit() -> usize {
-    LIMIT.load(Relaxed)
-}
-
-pub fn used() -> usize {
-    USED.load(Relaxed).max(0) as usize
-}
-
-/// The room in an unused budget. A quarter is held back for what cannot be refused: free lists,
-/// reads under way and the small replies that keep every client moving.
-#[inline]
-pub fn most_room() -> usize {
-    limit() / 4 * 3
-}
-
-/// Whether the budget has room for `bytes` more.
-#[inline]
-pub fn has_room(bytes: usize) -> bool {
-    used() + bytes <= most_room()
-}
-
-/// Whether a value of this length may be copied now. A small one always may.
-pub fn may_copy(len: usize) -> bool {
-    len < LARGE || has_room(len)
-}
-
-/// Whether so much is in use that large values may be waiting for room.
-#[inline]
-pub fn is_short() -> bool {
-    used() > limit() / 2
-}
-
 /// Counts memory that is not a buffer against the budget, until it is dropped.
 #[derive(Default)]
 pub struct Charge(usize);
 
 impl Charge {
+    #[inline]
+    pub fn new(bytes: usize) -> Self {
+        let mut charge = Self(0);
+        charge.set(bytes);
+        charge
+    }
+
+    #[inline]
+    pub fn raise_to(&mut self, bytes: usize) {
+        self.set(self.0.max(bytes));
+    }
+
     #[inline]
     pub fn set(&mut self, bytes: usize) {
         if bytes != self.0 {
@@ -223,6 +265,6 @@ mod tests {
     #[test]
     fn unused_blocks_are_freed_by_the_second_trim() {
         drop(Bytes::copy(&[0; 4096]));
-        assert_eq!((trim(), trim(), trim()), (0, 4096, 0));
+        assert_eq!((trim(), trim(), trim()), (false, true, false));
     }
 }

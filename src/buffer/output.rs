@@ -7,9 +7,14 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::AsyncWrite;
 
-use super::{Buf, Bytes, LARGE};
+use super::{Buf, Bytes, LARGE, class_of};
 
 const MOST_SLICES: usize = 96;
+/// Text grows by doubling up to here, and then by blocks of this size. Doubling on would waste up
+/// to half, and take it from the budget in one step.
+const BLOCK: usize = 256 << 10;
+/// Leaves room for one more value that is copied, and for its line.
+const FULL: usize = BLOCK - LARGE - LARGE / 2;
 
 #[derive(Default)]
 pub struct Output {
@@ -42,15 +47,19 @@ impl Output {
 
     #[inline(always)]
     pub fn put_value(&mut self, value: &Bytes) {
-        if value.len() < LARGE {
+        if value.len() < LARGE && self.text.len() < FULL {
             self.text.put(value);
         } else {
-            self.splice(value);
+            self.put_apart(value);
         }
     }
 
     #[inline(never)]
-    fn splice(&mut self, value: &Bytes) {
+    fn put_apart(&mut self, value: &Bytes) {
+        if value.len() < LARGE {
+            self.seal(Buf::with_capacity(BLOCK));
+            return self.text.put(value);
+        }
         self.spliced += value.len();
         self.splices.push_back((self.text.len(), value.clone()));
     }
@@ -84,6 +93,9 @@ impl Output {
         stream: &mut (impl AsyncWrite + Unpin),
     ) -> Poll<io::Result<()>> {
         let mut stream = Pin::new(stream);
+        if self.text.len() >= FULL {
+            self.seal(Buf::with_capacity(BLOCK));
+        }
         while !self.is_empty() {
             let written = if self.splices.is_empty() {
                 ready!(stream.as_mut().poll_write(cx, &self.text[self.start..]))?
@@ -151,17 +163,35 @@ impl Output {
         if self.is_empty() {
             (self.text, self.start) = (Buf::default(), 0);
             self.splices.shrink_to(16);
-        } else if self.start >= LARGE && self.start > self.text.len() / 2 {
-            self.drop_written_text();
         }
     }
 
-    /// Without this, a socket that never quite catches up would keep all that it ever sent.
-    fn drop_written_text(&mut self) {
-        let mut rest = Buf::default();
-        rest.put(&self.text[self.start..]);
-        self.splices.iter_mut().for_each(|(offset, _)| *offset -= self.start);
-        (self.text, self.start) = (rest, 0);
+    /// Turns the text into splices, which are freed as they are written, and goes on in `next`.
+    #[cold]
+    fn seal(&mut self, next: Buf) {
+        let text = std::mem::replace(&mut self.text, next).freeze();
+        let mut from = std::mem::take(&mut self.start);
+        self.spliced += text.len() - from;
+        let later = self.splices.split_off(self.splices.partition_point(|it| it.0 <= from));
+        if from > 0 {
+            self.splices.iter_mut().for_each(|(offset, _)| *offset = 0);
+        }
+        for (offset, value) in later.into_iter().chain([(text.len(), Bytes::default())]) {
+            let parts = [text.slice(std::mem::replace(&mut from, offset)..offset), value];
+            self.splices.extend(parts.into_iter().filter(|it| it.len() > 0).map(|it| (0, it)));
+        }
+    }
+
+    /// For a socket that has stalled. Copies the parts that keep larger blocks in use than they need.
+    #[cold]
+    pub fn compact(&mut self) {
+        self.seal(Buf::default());
+        for (_, value) in &mut self.splices {
+            let held = value.block.as_ref().map_or(0, |block| block.capacity());
+            if held > class_of(value.len()).1 && held <= 4 * BLOCK {
+                *value = Bytes::copy(value);
+            }
+        }
     }
 }
 
@@ -185,15 +215,28 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let (mut output, mut expected, mut written) =
             (Output::default(), Vec::new(), Vec::<u8>::new());
-        for _ in 0..400 {
+        for round in 0..1000 {
             let data = vec![random.u8(..); random.usize(..2 * LARGE)];
             output.put_value(&Bytes::copy(&data));
             expected.extend(data);
-            let len = random.usize(..=output.len().min(3 * LARGE));
+            // Spells in which it falls behind by several blocks, and in which it catches up.
+            let most = if round % 200 < 100 { LARGE / 8 } else { 5 * LARGE };
+            let len = random.usize(..=output.len().min(most));
+            if round % 150 == 0 {
+                output.compact();
+            }
             written.extend(output.parts().flatten().take(len));
             output.advance(len);
         }
         written.extend(output.parts().flatten());
         assert!(written == expected);
+    }
+
+    #[test]
+    fn much_text_lies_in_blocks() {
+        let (mut output, value) = (Output::default(), Bytes::copy(&[0; 1000]));
+        (0..5000).for_each(|_| output.put_value(&value));
+        assert_eq!(output.len(), 5_000_000);
+        assert!(output.parts().all(|part| part.len() <= BLOCK));
     }
 }

@@ -11,9 +11,10 @@ use foldhash::HashMap;
 use mlua::{BorrowedBytes, Error, Function, LightUserData, Lua, LuaString, Result, Table, Value};
 
 use super::message;
+use crate::buffer::{self, Charge, TINY};
 use crate::logging::printable;
 use crate::meter::Outcome;
-use crate::protocol::{Command, Reply, Request, Status};
+use crate::protocol::{Cause, Command, Reply, Request, Status};
 use crate::route::{Context, Invalidation, Node};
 
 /// Of requests and of replies, in one call.
@@ -34,6 +35,8 @@ pub struct Call {
     /// Also in `context`, for the functions below.
     sends: Rc<Cell<usize>>,
     pub has_sent: Cell<bool>,
+    /// For the largest of its lists and of the values that Lua has a copy of.
+    charge: RefCell<Charge>,
 }
 
 /// The calls that are under way in one Lua state. No number is used twice.
@@ -80,10 +83,17 @@ impl Call {
         self.handle(0)
     }
 
+    fn note_held(&self, bytes: usize) {
+        if bytes > TINY {
+            self.charge.borrow_mut().raise_to(bytes);
+        }
+    }
+
     fn keep_request(&self, request: Request) -> Result<LightUserData> {
         let mut derived = self.derived.borrow_mut();
         let place = within_limit(derived.len() + 1)?;
         derived.push(request);
+        self.note_held(derived.capacity() * size_of::<Request>());
         Ok(self.handle(place))
     }
 
@@ -91,6 +101,7 @@ impl Call {
         let mut replies = self.replies.borrow_mut();
         let place = MOST_MESSAGES + within_limit(replies.len())?;
         replies.push((outcome, reply));
+        self.note_held(replies.capacity() * size_of::<Reply>());
         Ok(self.handle(place))
     }
 }
@@ -121,8 +132,18 @@ impl Calls {
         let (sends, mut context) = (context.sends.clone().unwrap_or_default(), context.clone());
         context.sends = Some(sends.clone());
         let (given, invalidation) = (request.clone(), how.cloned());
-        let (derived, replies, has_sent) = Default::default();
-        let call = Call { number, context, invalidation, given, derived, replies, sends, has_sent };
+        let (derived, replies, has_sent, charge) = Default::default();
+        let call = Call {
+            number,
+            context,
+            invalidation,
+            given,
+            derived,
+            replies,
+            sends,
+            has_sent,
+            charge,
+        };
         let call = Rc::new(call);
         self.running.borrow_mut().insert(number, call.clone());
         Running(self, call)
@@ -154,13 +175,15 @@ impl Calls {
         let (calls, of_requests, with) = (self.clone(), self.methods(lua)?, self.reply_with(lua)?);
         let index = lua.create_function(move |lua, (this, name): (Value, BorrowedBytes)| {
             if this.as_light_userdata().is_some_and(is_reply) {
-                let (_, outcome, reply) = calls.reply(&this)?;
+                let (call, outcome, reply) = calls.reply(&this)?;
+                call.note_held(if *name == *b"value" { reply.len() } else { 0 });
                 return match &*name {
                     b"with" => lua.pack(&with),
                     name => message::reply_field(lua, outcome, &reply, name),
                 };
             }
             let Held { call, request } = calls.request(&this)?;
+            call.note_held(if *name == *b"value" { request.value.len() } else { 0 });
             match of_requests.iter().find(|it| it.0.as_bytes() == &*name) {
                 Some((_, method)) => lua.pack(method),
                 None => message::request_field(lua, &request, &call.context.journey.origin, &name),
@@ -232,6 +255,10 @@ impl Held {
     /// Call before each [`Self::send`].
     pub fn count_send(&self) -> Result<()> {
         let Self { call, request } = self;
+        if !buffer::may_overdraw(0) {
+            call.context.journey.note_lack(0);
+            return Err(Error::runtime(Cause::Memory.message()));
+        }
         call.sends.set(within_limit(call.sends.get())? + 1);
         call.has_sent.set(true);
         call.context.journey.is_final.update(|is_final| is_final || !request.is_read());

@@ -54,7 +54,7 @@ pub fn reply_field(lua: &Lua, outcome: Outcome, reply: &Reply, name: &[u8]) -> R
 
 pub fn bytes(text: &LuaString) -> Result<Bytes> {
     let text = text.as_bytes();
-    match buffer::may_copy(text.len()) {
+    match buffer::may_overdraw(text.len()) {
         true => Ok(Bytes::copy(&text)),
         false => Err(Error::runtime("out of buffer memory")),
     }

@@ -14,6 +14,7 @@ use super::arguments;
 use super::exchange::{Calls, Held, MOST_MESSAGES};
 use super::sandbox::describe;
 use super::value::{LuaRoute, METHODS};
+use crate::buffer::{self, Charge};
 use crate::route::Node;
 
 /// The first value of a yield is one of these.
@@ -45,6 +46,12 @@ return serve, { send = sending(1) }, sending(2), sending(3)"#;
 
 /// An idle coroutine takes about a kilobyte, so those that are kept take a 64th of the memory.
 const MEMORY_PER_IDLE: usize = 64 << 10;
+
+/// What an item of a list takes while it waits, and about what it takes once it is sent.
+const TARGET_BYTES: usize = 512;
+const SEND_BYTES: usize = 4 << 10;
+/// How many of a list are sent at a time if there is no room for all.
+const FEW: usize = 4;
 
 pub struct Runner {
     lua: WeakLua,
@@ -130,7 +137,12 @@ impl Runner {
     /// `route.all(list, req)`: every reply, in the list's order.
     async fn all(&self, list: Value, shared: Value) -> Result<(Value, Option<usize>)> {
         let targets = self.targets(list, shared)?;
-        let replies = join_all(targets.iter().map(|(route, request)| request.send(route))).await;
+        let (count, mut replies) = (targets.len(), Vec::new());
+        let _charge = Charge::new(count * TARGET_BYTES);
+        let at_once = if buffer::has_room(count * SEND_BYTES) { count.max(FEW) } else { FEW };
+        for group in targets.chunks(at_once) {
+            replies.extend(join_all(group.iter().map(|(route, it)| it.send(route))).await);
+        }
         let replies = targets.iter().zip(replies).map(|((_, it), reply)| it.answered(reply));
         let replies = replies.collect::<Result<Vec<_>>>()?;
         Ok((Value::Table(self.lua.upgrade().create_sequence_from(replies)?), None))
@@ -144,6 +156,7 @@ impl Runner {
         };
         let mut running =
             FuturesUnordered::from_iter((1..).zip(self.targets(list, shared)?).map(start));
+        let _charge = Charge::new(running.len() * SEND_BYTES);
         while let Some(Ok((position, reply, request))) = running.next().await {
             if !reply.is_failed() || running.is_empty() {
                 return Ok((Value::LightUserData(request.answered(reply)?), Some(position)));

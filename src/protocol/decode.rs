@@ -15,7 +15,7 @@ use super::{
     Cause, Dialect, Key, MAX_KEY, NO_MEMORY, NOT_A_NUMBER, Reply, Status, TOO_LARGE, Verb, Words,
     signed, unsigned,
 };
-use crate::buffer::{Bytes, Input};
+use crate::buffer::{self, Bytes, Input};
 
 const MAX_LINE: usize = 1024;
 /// No memcached stores more, so a longer value is a lie.
@@ -67,6 +67,8 @@ pub struct Decoder {
     wanted: usize,
     skip: usize,
     starved: bool,
+    /// Any value fails if the budget has no room for it, and not only those that `starve`.
+    pub is_rationed: bool,
     can_audit: bool,
     audit: Option<Audit>,
     /// While the replies that an audit has counted are read; see [`Finding::goes_on`].
@@ -263,10 +265,11 @@ impl Decoder {
             return Err(Garbled);
         }
         let total = head + len + 2;
-        self.wanted = 0;
-        if std::mem::take(&mut self.starved) {
+        // Only at first sight, for after that it takes more only if its block has to grow.
+        let is_checked = std::mem::take(&mut self.wanted) == 0 && self.is_rationed;
+        if std::mem::take(&mut self.starved) || (is_checked && !buffer::may_receive(len)) {
             self.skip = total;
-            *reply = Reply { size: Some(len as u32), ..Reply::failed(Cause::Memory, true) };
+            *reply = Reply::no_room_for(len);
         } else if input.len() < total {
             self.wanted = total;
             return Ok(false);

@@ -106,6 +106,11 @@ impl Reply {
         Self { cause, sent, ..Self::new(Status::Failed) }
     }
 
+    /// For a value of this length that there is no buffer memory for.
+    pub fn no_room_for(len: usize) -> Self {
+        Self { size: Some(len as u32), ..Self::failed(Cause::Memory, true) }
+    }
+
     /// A route's refusal. The message must be one line.
     pub fn refused(message: &str, sent: bool) -> Self {
         Self { cause: Cause::Route, sent, ..Self::saying(Status::Failed, message.as_bytes()) }

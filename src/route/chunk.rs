@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::inspection::{Holds, Pieces};
 use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk, unlabelled};
-use crate::buffer::{self, Buf, Bytes};
+use crate::buffer::{self, Buf, Bytes, Claim, footprint};
 use crate::clock::Time;
 use crate::pool::peek::Sight;
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Verb};
@@ -92,8 +92,8 @@ impl Manifest {
             let key = Key::new(format!("shuntly:c1:{:032x}:{index}", self.id).as_bytes());
             (key, index * size..len.min((index + 1) * size))
         });
-        let window = (window_bytes() / size).clamp(1, 64);
         std::iter::from_fn(move || {
+            let window = if buffer::is_short() { 1 } else { (window_bytes() / size).clamp(1, 64) };
             Some(Vec::from_iter(pieces.by_ref().take(window))).filter(|it| !it.is_empty())
         })
     }
@@ -118,7 +118,8 @@ impl Chunk {
         let deadline = context.now() + ROOM_PATIENCE;
         loop {
             // A journey of its own, as small pieces outnumber what one may call.
-            let reply = self.child.call(request, &context.detached().aside()).await;
+            let own = context.detached().aside();
+            let reply = own.journey.unmask(self.child.call(request, &own).await);
             if !(reply.is_failed() && matches!(reply.cause, Cause::Memory | Cause::Busy)) {
                 return reply;
             } else if let Err(refusal) = pause(deadline, reply.cause, context).await {
@@ -158,13 +159,24 @@ impl Chunk {
         }
     }
 
-    async fn assemble(&self, manifest: Manifest, context: &Context) -> Result<Bytes, Reply> {
+    /// With a `claim`, a lack of room is left for the client to wait out, which holds no call open.
+    async fn assemble(
+        &self,
+        manifest: Manifest,
+        claim: Option<Claim>,
+        context: &Context,
+    ) -> Result<Bytes, Reply> {
         let len = manifest.len as usize;
         if len > self.max {
             return Err(Reply::error(TOO_LARGE));
         }
         let deadline = context.now() + ROOM_PATIENCE;
-        while !buffer::has_room(len + len.min(window_bytes())) {
+        let waited = || Duration::from_micros(context.now().micros_since(context.journey.started));
+        while !claim.unwrap_or_else(|| Claim::Next(waited())).fits(footprint(len)) {
+            if claim.is_some() {
+                context.journey.note_lack(len);
+                return Err(Reply::no_room_for(len));
+            }
             pause(deadline, Cause::Memory, context).await?;
         }
         let mut value = Buf::with_capacity(len);
@@ -189,8 +201,10 @@ impl Chunk {
             let own = replaced || (request.is_read() && !wants_value);
             let head = self.child.call(&for_head, if own { &aside } else { context }).await;
             let Some(manifest) = Manifest::of(&head) else { return head };
+            let journey = &context.journey;
+            let claim = journey.claim.get().filter(|_| !head.won && !journey.is_final.get());
             let mut whole = match wants_value {
-                true => self.assemble(manifest, context).await.map(Some),
+                true => self.assemble(manifest, claim, context).await.map(Some),
                 false => Ok(None),
             };
             if whole.is_ok() && request.command.touches() {

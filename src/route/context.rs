@@ -10,11 +10,12 @@ use super::changes::Sources;
 use super::overlap::Begun;
 use super::quorum::Seat;
 use super::{Leaf, MAX_DEPTH, ProxyState, WorkerState};
+use crate::buffer::{Charge, Claim};
 use crate::clock::Time;
 use crate::meter::{Event, Meter};
 use crate::pool::fleet::Receipt;
 use crate::pool::{Host, Location, Mailbox, Server, ServerId};
-use crate::protocol::{Key, Reply, Request};
+use crate::protocol::{Cause, Key, Reply, Request};
 
 /// Stops a script that sends without end, or a tree that fans out at every level.
 const MOST_CALLS: u32 = 100_000;
@@ -65,6 +66,10 @@ pub struct Journey {
     pub is_overdue: Cell<bool>,
     /// A function has sent a write, so it must not run again.
     pub is_final: Cell<bool>,
+    /// Set for a read that its client will make again, once there is memory for its value.
+    pub claim: Cell<Option<Claim>>,
+    /// The length of a value that there was no memory for.
+    lacked: Cell<Option<usize>>,
     /// A lease is deciding whether this client recomputes, so no other may share its answer.
     pub(super) contends: Cell<bool>,
     /// The batch that this request's missed writes are in, which is posted before its reply leaves.
@@ -77,16 +82,31 @@ pub struct Journey {
     /// The server that it has waited for longest, with its rank as such.
     slowest: RefCell<Option<(u64, Rc<Server>)>>,
     calls: Cell<u32>,
+    _charge: Charge,
 }
 
 impl Journey {
     /// A server that was passed over at once counts only until another is asked.
     pub fn note_wait(&self, server: &Rc<Server>, reply: &Reply, micros: u64) {
+        if reply.failed_by(Cause::Memory) {
+            self.note_lack(reply.size.unwrap_or(0) as usize);
+        }
         let rank = if reply.is_failed() && !reply.sent && micros < 1000 { 0 } else { micros + 1 };
         let mut slowest = self.slowest.borrow_mut();
         if slowest.as_ref().is_none_or(|(most, _)| rank > *most) {
             *slowest = Some((rank, server.clone()));
         }
+    }
+
+    pub fn note_lack(&self, len: usize) {
+        self.lacked.update(|known| known.max(Some(len)));
+    }
+
+    /// For the reply to a read. Routes make a miss or another failure of a lack of memory, as of
+    /// any failure, but the item is there and worth waiting for.
+    pub fn unmask(&self, reply: Reply) -> Reply {
+        let lacked = self.lacked.get().filter(|_| reply.is_miss() || reply.is_failed());
+        lacked.map_or(reply, Reply::no_room_for)
     }
 
     pub fn slowest(&self) -> Option<Rc<Server>> {
@@ -98,6 +118,7 @@ impl Drop for Journey {
     /// For work that nobody waits for.
     fn drop(&mut self) {
         self.worker.host().fleet.post(self.receipt.get());
+        self.worker.calls.end_journey();
     }
 }
 
@@ -127,6 +148,7 @@ pub struct Context {
 impl Context {
     pub fn new(worker: Rc<WorkerState>, origin: Rc<Origin>, started: Time) -> Self {
         let journey = Journey {
+            _charge: worker.calls.begin_journey(),
             worker,
             origin,
             started,
@@ -134,6 +156,8 @@ impl Context {
             is_repeat: Cell::default(),
             is_overdue: Cell::default(),
             is_final: Cell::default(),
+            claim: Cell::default(),
+            lacked: Cell::default(),
             contends: Cell::default(),
             receipt: Cell::default(),
             since: Cell::default(),

@@ -85,7 +85,9 @@ async fn in_turn(
         }
         let sent = last.1.sent;
         last = (index, route.call(request, context).await);
-        if !last.1.is_failed() || (last.1.sent && !request.is_repeatable()) || !goes_on(&last.1) {
+        // The server has answered if only the proxy's memory is lacking.
+        let is_answered = !last.1.is_failed() || last.1.cause == Cause::Memory;
+        if is_answered || (last.1.sent && !request.is_repeatable()) || !goes_on(&last.1) {
             last.1.sent |= sent && last.1.is_failed();
             break;
         }

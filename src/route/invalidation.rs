@@ -3,7 +3,7 @@
 //! The route that took a write elsewhere begins it. Each route below passes it on to wherever it
 //! could read the key, under the name that it would read it by.
 
-use super::{Context, Node};
+use super::{Context, Node, calls};
 use crate::pool::Location;
 use crate::protocol::{Key, Reply};
 
@@ -26,7 +26,9 @@ impl Node {
         } else if self.has_errands(key, context.proxy()) {
             Box::pin(self.wait_for_errands(key, &context)).await;
         }
-        let reply = self.route.invalidate(key, how, &context).await;
+        let answer = self.route.invalidate(key, how, &context);
+        let _charge = calls::charge_for(&answer);
+        let reply = answer.await;
         context.proxy().changes.note(key);
         reply
     }

@@ -6,6 +6,7 @@
 
 mod background;
 pub mod broadcast;
+mod calls;
 mod changes;
 pub mod chunk;
 mod context;
@@ -203,7 +204,9 @@ impl Node {
             Box::pin(self.wait_for_errands(&request.key, &context)).await;
         }
         context.note_sources([request.key.hash()]);
-        let reply = self.route.call(request, &context).await;
+        let answer = self.route.call(request, &context);
+        let _charge = calls::charge_for(&answer);
+        let reply = answer.await;
         if !request.is_read() {
             context.proxy().changes.note(&request.key);
         }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Answer, Context, Leaf, MAX_DEPTH, Node, Origin, WorkerState};
+use crate::buffer::Charge;
 use crate::clock::Time;
 use crate::meter::{Counter, Meter};
 use crate::protocol::{Reply, Request};
@@ -29,12 +30,19 @@ pub enum Plan {
 }
 
 /// What routes ask of a request on the plain path. Most plans have none.
-#[derive(Default)]
 pub struct Terms {
     /// What the server gets in place of the client's request.
     pub request: Option<Request>,
     /// The routes that must accept the reply.
     checks: Vec<Rc<Node>>,
+    _charge: Charge,
+}
+
+impl Default for Terms {
+    fn default() -> Self {
+        let _charge = Charge::new(size_of::<Self>() + size_of::<[Rc<Node>; 8]>());
+        Self { request: None, checks: Vec::new(), _charge }
+    }
 }
 
 impl Terms {

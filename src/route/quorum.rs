@@ -17,6 +17,7 @@ use tokio::time::sleep;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Context, Node};
+use crate::buffer;
 use crate::meter::Event;
 use crate::pool::{Health, Hedge, LateWrite};
 use crate::protocol::{Command, Key, Reply, Request, Status};
@@ -100,6 +101,10 @@ impl Seat {
         }
         if !server.is_slow() {
             sleep(server.waits().write.max(self.quorum.least_wait)).await;
+        }
+        // Its client would otherwise go on to leave more of them behind.
+        if !buffer::has_room(0) {
+            std::future::pending().await
         }
     }
 

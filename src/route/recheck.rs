@@ -12,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::overlap::{Commit, Scope};
 use super::{Context, Invalidation, Node};
+use crate::buffer;
 use crate::clock::Time;
 use crate::protocol::{Command, Reply, Request};
 
@@ -26,8 +27,10 @@ const MOST_WAITING: usize = 20_000;
 
 /// Whether a value that was asked for at this time may still be copied.
 pub(super) fn may_copy(source: &Node, asked: Time, context: &Context) -> bool {
-    !source.traits.is_shared
-        || (context.now() < asked + FRESH && context.journey.worker.rechecks.get() < MOST_WAITING)
+    // A write that has to act on the item cannot do without the copy.
+    let has_room = (context.is_aside || !buffer::is_short())
+        && context.journey.worker.rechecks.get() < MOST_WAITING;
+    !source.traits.is_shared || (context.now() < asked + FRESH && has_room)
 }
 
 /// When a copy that has landed by now is to be checked.

@@ -39,7 +39,7 @@ impl Shadow {
     /// With `how`, the request is a delete that stands for that invalidation.
     fn mirror(&self, request: &Request, how: Option<Invalidation>, context: &Context) {
         let ((requests, bytes), len) = (self.in_flight.get(), request.value.len());
-        if requests >= MOST_REQUESTS || bytes >= MOST_BYTES || !buffer::has_room(len) {
+        if requests >= MOST_REQUESTS || bytes >= MOST_BYTES || buffer::is_short() {
             return context.count(Event::ShadowDropped);
         }
         self.in_flight.set((requests + 1, bytes + len));

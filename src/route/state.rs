@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
 
 use super::background::{Errands, Load};
+use super::calls::Calls;
 use super::changes::Changes;
 use super::flight::Flights;
 use super::overlap::Overlaps;
@@ -52,6 +53,7 @@ pub struct WorkerState {
     pub servers: RefCell<Servers>,
     pub spares: Spares,
     pub lookout: Rc<Lookout>,
+    pub calls: Calls,
     pub(super) leases: lease::Waiting,
     /// How many copies and late writes wait to be checked again.
     pub(super) rechecks: std::cell::Cell<usize>,
@@ -60,8 +62,8 @@ pub struct WorkerState {
 
 impl WorkerState {
     pub fn new(proxy: Arc<ProxyState>) -> Rc<Self> {
-        let (servers, spares, lookout, leases, rechecks, errands) = Default::default();
-        Rc::new(Self { proxy, servers, spares, lookout, leases, rechecks, errands })
+        let (servers, spares, lookout, calls, leases, rechecks, errands) = Default::default();
+        Rc::new(Self { proxy, servers, spares, lookout, calls, leases, rechecks, errands })
     }
 
     #[inline]

@@ -100,11 +100,22 @@ impl Client {
     fn round(&mut self, cx: &mut Context<'_>, pipeline: &mut Pipeline, now: Time) -> bool {
         let (tree, is_newest) = self.tree(pipeline);
         let Self { worker, socket, session, renderer, origin, window, .. } = self;
-        let unwritten = socket.out.len();
+        let unwritten = socket.backlog();
         let Worker { proxy, totals, stride, tap, .. } = &**worker;
         let tap = tap.open(tree.generation.config.log.slow.map(|it| it.duration()), now);
-        let turn =
-            &mut Turn { proxy, totals, stride, tap, tree: &tree, origin, now, window, unwritten };
+        let waited = self.deadlines.as_ref().map_or(Duration::ZERO, |it| it.waited(now));
+        let turn = &mut Turn {
+            proxy,
+            totals,
+            stride,
+            tap,
+            tree: &tree,
+            origin,
+            now,
+            window,
+            unwritten,
+            waited,
+        };
         pipeline.collect(turn);
         let pause = if is_newest { feed(cx, socket, session, pipeline, turn) } else { Pause::Full };
         if pipeline.has_backlog() {
@@ -117,7 +128,7 @@ impl Client {
         let rendered = pipeline.render(&mut socket.out, renderer, read_errors_miss, turn);
         let wrote = socket.write(cx, pipeline.is_mid_batch(), worker);
         if let Some(deadlines) = self.deadlines.as_mut().filter(|_| rendered) {
-            deadlines.fed();
+            deadlines.fed(worker, now);
         }
         let is_done = pause == Pause::NeedsInput && worker.stopping.get() && self.is_idle(pipeline);
         if is_done || self.socket.stream.is_none() {
@@ -177,7 +188,7 @@ fn feed(
             Pause::NeedsInput => {}
             pause => return pause,
         }
-        match socket.read(cx, session.parser.wanted(), turn.totals) {
+        match socket.read(cx, session.parser.wanted(), pipeline.next_claim(turn), turn.totals) {
             Poll::Pending => return Pause::NeedsInput,
             Poll::Ready(true) => {}
             Poll::Ready(false) => session.phase = Phase::Closing,
@@ -207,7 +218,8 @@ impl Future for Client {
             }
         }
         client.socket.input.settle();
-        if !client.session.authenticated || client.socket.holds_memory() || pipeline.is_starved() {
+        let waits = client.socket.lacks_room || pipeline.is_starved() || pipeline.awaits_call();
+        if !client.session.authenticated || client.socket.holds_memory() || waits {
             client.mind_deadlines(cx, &mut pipeline, now);
         } else if let Some(deadlines) = &mut client.deadlines {
             deadlines.relax();

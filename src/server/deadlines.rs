@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Sleep;
 
-use super::pipeline::{MEMORY_PATIENCE, Pipeline};
+use super::pipeline::{LONGEST_MEMORY_WAIT, MEMORY_PATIENCE, Pipeline};
 use super::session::Session;
 use super::socket::Socket;
 use super::worker::Worker;
@@ -17,11 +17,14 @@ use crate::meter::Event;
 
 /// How often a client that waits for buffer memory looks again.
 const STARVED_RETRY: Duration = Duration::from_millis(10);
+/// The least time between two such looks on a worker, so that a crowd does not keep it busy.
+const LOOK_GAP: Duration = Duration::from_micros(50);
 /// When memory is short, a client that holds some must move `LARGE` bytes in this time.
 const STALL: Duration = Duration::from_secs(1);
 
 pub struct Deadlines {
     starved_since: Option<Time>,
+    next_look: Time,
     /// When it was last seen to move, and how many bytes it had moved by then.
     progress: Option<(Time, u64)>,
     timer: Pin<Box<Sleep>>,
@@ -40,12 +43,20 @@ pub struct Parts<'a> {
 impl Deadlines {
     pub fn new() -> Self {
         let timer = Box::pin(tokio::time::sleep(STALL));
-        Self { starved_since: None, progress: None, timer }
+        Self { starved_since: None, next_look: Time::default(), progress: None, timer }
     }
 
     /// The client has had a reply, so it is not starving.
-    pub fn fed(&mut self) {
-        self.starved_since = None;
+    pub fn fed(&mut self, worker: &Worker, now: Time) {
+        if self.starved_since.take().is_some() {
+            worker.last_fed.set(now);
+        }
+    }
+
+    /// How long it has been waiting for buffer memory.
+    #[inline]
+    pub fn waited(&self, now: Time) -> Duration {
+        Duration::from_micros(self.starved_since.map_or(0, |since| now.micros_since(since)))
     }
 
     /// The client is in no unusual state.
@@ -65,9 +76,18 @@ impl Deadlines {
         }
     }
 
+    fn next_look(&mut self, worker: &Worker, now: Time) -> Time {
+        if now >= self.next_look {
+            self.next_look =
+                Time((now + STARVED_RETRY).0.max((worker.last_look.get() + LOOK_GAP).0));
+            worker.last_look.set(self.next_look);
+        }
+        self.next_look
+    }
+
     fn act(&mut self, client: Parts<'_>, now: Time) -> Option<Time> {
         let Parts { worker, session, socket, pipeline, login_by } = client;
-        let cannot_read = session.is_serving() && !socket.input.can_read(session.parser.wanted());
+        let cannot_read = session.is_serving() && socket.lacks_room;
         let starved = socket.out.is_empty()
             && (pipeline.is_starved() || (cannot_read && pipeline.is_empty()));
         let moved = socket.moved();
@@ -75,7 +95,11 @@ impl Deadlines {
             self.progress.filter(|&(_, before)| moved < before + LARGE as u64 && !starved);
         self.progress = (socket.holds_memory() && !pipeline.is_running())
             .then(|| progress.unwrap_or((now, moved)));
-        if socket.stream.is_none() {
+        if pipeline.awaits_call() && socket.out.is_empty() {
+            // The calls that it waits for end within their servers' timeouts.
+            self.progress = None;
+            Some(self.next_look(worker, now))
+        } else if socket.stream.is_none() {
             let was_starved = pipeline.is_starved();
             pipeline.fail_dropped();
             was_starved.then_some(now)
@@ -86,15 +110,19 @@ impl Deadlines {
             }
             Some(login_by)
         } else if starved {
-            if now >= *self.starved_since.get_or_insert(now) + MEMORY_PATIENCE {
+            let since = *self.starved_since.get_or_insert(now);
+            let is_stuck = |since: Time| now >= since + MEMORY_PATIENCE;
+            if (is_stuck(since) && is_stuck(worker.last_fed.get()))
+                || now >= since + LONGEST_MEMORY_WAIT
+            {
                 limited!(warn, "refused a value: `buffer_memory` is used up");
                 match pipeline.is_starved() {
                     true => pipeline.fail_dropped(),
                     false => session.parser.starve(),
                 }
-                self.fed();
+                self.starved_since = None;
             }
-            Some(now + STARVED_RETRY)
+            Some(self.next_look(worker, now))
         } else {
             let (since, _) = self.progress?;
             if now >= since + STALL && buffer::is_short() {
@@ -102,6 +130,8 @@ impl Deadlines {
                 limited!(warn, "closed a stalled client: `buffer_memory` is used up");
                 socket.hang_up();
                 return Some(now);
+            } else if now >= since + STALL / 4 {
+                socket.out.compact();
             }
             Some(now + STALL / 4)
         }

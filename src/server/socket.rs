@@ -4,7 +4,7 @@ use std::task::{Context, Poll};
 
 use super::parting::Parting;
 use super::worker::Worker;
-use crate::buffer::{Input, LARGE, Output};
+use crate::buffer::{Claim, Input, LARGE, Output};
 use crate::gate::Place;
 use crate::meter::Totals;
 use crate::net::Stream;
@@ -14,6 +14,8 @@ pub struct Socket {
     pub stream: Option<Stream>,
     pub input: Input,
     pub out: Output,
+    /// Its last read was put off for lack of buffer memory.
+    pub lacks_room: bool,
     bytes_read: u64,
     batching: Place,
     parting: Option<Box<Parting>>,
@@ -21,8 +23,8 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(stream: Stream) -> Self {
-        let (input, out, batching) = Default::default();
-        Self { stream: Some(stream), input, out, bytes_read: 0, batching, parting: None }
+        let (input, out, lacks_room, bytes_read, batching, parting) = Default::default();
+        Self { stream: Some(stream), input, out, lacks_room, bytes_read, batching, parting }
     }
 
     /// How many bytes have passed, either way.
@@ -30,19 +32,34 @@ impl Socket {
         self.bytes_read + self.out.written()
     }
 
+    /// The bytes that the client has not taken. If they are many, the input that waits for them too.
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        match self.out.len() {
+            few @ ..LARGE => few,
+            many => many + self.input.len().min(Input::READ_SIZE),
+        }
+    }
+
     /// Whether it keeps memory in use by leaving a request half sent or replies unread.
     #[inline]
     pub fn holds_memory(&self) -> bool {
-        self.input.len() >= LARGE || (!self.out.is_empty() && !self.batching.is_waiting())
+        self.input.len() > Input::SIP || (!self.out.is_empty() && !self.batching.is_waiting())
     }
 
     /// Reads on towards a frame of `wanted` bytes. Returns whether the client is still sending.
     #[inline]
-    pub fn read(&mut self, cx: &mut Context<'_>, wanted: usize, totals: &Totals) -> Poll<bool> {
-        let Some(stream) = self.stream.as_mut().filter(|_| self.input.can_read(wanted)) else {
-            return Poll::Pending;
-        };
-        self.input.poll_read(cx, stream, wanted, Input::affordable_size()).map(|read| {
+    pub fn read(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        claim: Claim,
+        totals: &Totals,
+    ) -> Poll<bool> {
+        let size = self.input.affordable_size(wanted, claim);
+        self.lacks_room = size.is_none();
+        let Some((stream, size)) = self.stream.as_mut().zip(size) else { return Poll::Pending };
+        self.input.poll_read_frame(cx, stream, wanted, size).map(|read| {
             let len = read.unwrap_or(0) as u64;
             totals.bytes_read.add(len);
             self.bytes_read += len;
@@ -77,7 +94,7 @@ impl Socket {
     /// Drops all input from now on. If no reply is still to come, is ready once the last has left.
     #[cold]
     pub fn close(&mut self, cx: &mut Context<'_>, is_answered: bool) -> Poll<()> {
-        self.input = Input::default();
+        (self.input, self.lacks_room) = Default::default();
         let Some(stream) = &mut self.stream else {
             return if is_answered { Poll::Ready(()) } else { Poll::Pending };
         };

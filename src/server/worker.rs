@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 
 use super::pipeline::Pipeline;
-use crate::clock::Clock;
+use crate::clock::{Clock, Time};
 use crate::gate::Gate;
 use crate::generation::{Generation, Proxy, Tree};
 use crate::meter::tap::Tap;
@@ -32,6 +32,10 @@ pub(super) struct Worker {
     pub stride: Stride,
     pub tap: Tap,
     pub stopping: Cell<bool>,
+    /// When a client that had waited for buffer memory last had its reply.
+    pub last_fed: Cell<Time>,
+    /// When the last of those that wait for it will look again.
+    pub last_look: Cell<Time>,
     /// Every client's task, by its number.
     pub clients: RefCell<BTreeMap<u64, Waker>>,
     /// Borrowed by clients with requests in flight, so that an idle client holds none.
@@ -57,6 +61,8 @@ impl Worker {
             tap: Tap::new(&proxy.host.meters, !seed),
             proxy,
             stopping: Cell::default(),
+            last_fed: Cell::default(),
+            last_look: Cell::default(),
             clients: RefCell::default(),
             spare_pipelines: RefCell::default(),
             batches: Gate::default(),
@@ -143,7 +149,7 @@ impl Worker {
             let (before, kept) = (spare.len(), if is_quiet { 1 } else { MOST_SPARES });
             spare.retain(|pipeline| !pipeline.is_large());
             spare.truncate(kept);
-            if buffer::trim() > 0 || before > kept {
+            if buffer::trim() || before > kept {
                 sys::give_back();
             }
         }

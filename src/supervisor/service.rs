@@ -14,6 +14,7 @@ use crate::generation::{Generation, Proxy, Refiller};
 use crate::pool::fleet::Agent;
 use crate::pool::{Survey, keep, tend};
 use crate::server::{Job, Order, Workers};
+use crate::{buffer, sys};
 
 /// How often the stores are looked after while they have little to do.
 const STORE_REST: Duration = Duration::from_millis(250);
@@ -45,6 +46,7 @@ impl Service {
         let _ = timeout_at(Instant::now() + FIRST_READING, read).await;
         spawn_local(maintain_stores(service.proxy.clone()));
         spawn_local(survey_servers(service.proxy.clone()));
+        spawn_local(tidy());
         Ok(service)
     }
 
@@ -133,6 +135,16 @@ async fn survey_servers(proxy: Arc<Proxy>) {
         sleep(Survey::STEP).await;
         let generation = proxy.current.load();
         survey.take(generation.servers.iter().map(|(health, _)| health), &generation.peers);
+    }
+}
+
+/// Gives back the buffers that refills and deliveries have left on this thread.
+async fn tidy() {
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        if buffer::trim() {
+            sys::give_back();
+        }
     }
 }
 

@@ -73,7 +73,7 @@ fn a_second_read_that_a_full_queue_refuses_is_answered() {
     let settings = "timeout = '60s'\nmax_requests = 4";
     let pools =
         [pool(&slow.address(), settings).replace("main", "slow"), pool(&main.address(), settings)];
-    let toml = format!("limits = {{ client_bytes = '1KiB' }}\n{}", pools.join("\n"));
+    let toml = format!("limits = {{ client_bytes = '6KiB' }}\n{}", pools.join("\n"));
     let proxy = start(&toml, "return route.prefix({ slow = pools.slow }, pools.main)");
     assert_eq!(proxy.client().set("k", [b'x'; 4000]), "STORED");
     let mut client = proxy.client();

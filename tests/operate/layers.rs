@@ -10,10 +10,12 @@ const ORDER: &str = "simulation cli supervisor admin server report generation co
     store protocol buffer typed units logging net gate clock sys";
 
 /// Each `static` is shared by all the proxies in a process, so each needs a reason.
-const STATICS: [&str; 4] = [
+const STATICS: [&str; 6] = [
     // The budget is for the process's memory, and a buffer is freed where no proxy is at hand.
-    "buffer/mod.rs LIMIT",
-    "buffer/mod.rs USED",
+    "buffer/budget.rs LIMIT",
+    "buffer/budget.rs USED",
+    "buffer/mod.rs KEPT",
+    "buffer/mod.rs PEAKS",
     "buffer/mod.rs FREE",
     // There is one log, so one limit for each kind of line.
     "logging.rs ALLOWANCE",

@@ -8,11 +8,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::Term;
 use super::reach::{Reach, may_be_copied};
 use super::subject::{Subject, homes};
+use super::{MOST_BATCHES, Term};
+use crate::buffer::{self, Charge};
 use crate::pool::{Member, ServerId};
 use crate::protocol::Key;
 use crate::route::Node;
@@ -26,6 +27,10 @@ pub const UNSIZED_AT_ONCE: usize = 16;
 const LOOK_SIZE: usize = 64;
 /// A pause that was too long is made up for, up to this much.
 const CATCH_UP: Duration = Duration::from_millis(20);
+/// What is remembered of a copy until its check.
+const LANDED_BYTES: usize = 1 << 10;
+/// How long a batch gives way to clients while buffer memory is short.
+const ROOM_PATIENCE: Duration = Duration::from_secs(1);
 /// Past so many transfers that are to be tried again, something is broken.
 const MOST_AGAIN: usize = 20_000;
 
@@ -107,7 +112,14 @@ impl<'a> Copier<'a> {
             return Ok(());
         }
         let Term { refiller, generation, .. } = self.term;
-        let turn = refiller.batches.clone().acquire_owned().await;
+        let patience = Instant::now() + ROOM_PATIENCE;
+        while buffer::is_short() && Instant::now() < patience {
+            sleep(CATCH_UP).await;
+        }
+        // The batches that await their check may take an eighth of the budget.
+        let (bytes, most) = (transfers.len() * LANDED_BYTES, MOST_BATCHES as usize);
+        let places = bytes.div_ceil(buffer::limit() / 8 / most).min(most) as u32;
+        let turn = (refiller.batches.clone().acquire_many_owned(places).await, Charge::new(bytes));
         if let Some(layouts) = &generation.pools[self.subject.index].layouts {
             let now = self.term.host().clock.now();
             if !layouts.is_cleared(now) {

@@ -12,6 +12,7 @@ use super::Term;
 use super::copier::{Copier, LEAST_SIZE, Setback, UNSIZED_AT_ONCE};
 use super::patrol::LONGEST_WAIT;
 use super::subject::{Subject, homes, is_home};
+use crate::buffer;
 use crate::logging::limited;
 use crate::pool::refill::{Record, Records, Refusal, Slice};
 use crate::pool::{Member, ServerId};
@@ -20,7 +21,6 @@ use crate::units::MIB;
 
 /// The lock is renewed and the progress is written this often.
 const BEAT: Duration = Duration::from_millis(500);
-const SLICE_BYTES: usize = 32 * MIB;
 const MOST_KEYS: usize = 256;
 const MOST_BYTES: usize = MIB;
 /// At a low rate batches are smaller, so that there are at least so many in a second.
@@ -199,7 +199,9 @@ impl Job {
         let most_bytes = MOST_BYTES.min(subject.refill.rate / LEAST_BATCHES);
         let mut next = Some(0);
         while let Some(first) = next {
-            let mut slice = Slice::new(first, SLICE_BYTES);
+            // The slices of several pools' refills leave clients half of the budget between them.
+            let room = (buffer::limit() / 2).saturating_sub(buffer::used()) / 2;
+            let mut slice = Slice::new(first, room.max(buffer::limit() / 16));
             slice.list(&source.health, is_wanted).await?;
             let (mut batch, mut bytes) = (Vec::new(), 0);
             for (number, (key, size)) in (1..).zip(slice.iter()) {

@@ -2,6 +2,7 @@
 //!
 //! Each command holds its key's entry throughout, which makes it atomic across workers.
 
+use crate::buffer;
 use crate::clock::Clock;
 use crate::protocol::{
     Command, NOT_A_NUMBER, Reply, Request, Status, TOO_LARGE, Verb, exptime, unsigned,
@@ -95,6 +96,9 @@ impl Run<'_, '_> {
             Some(_) => self.has(b'v') && !(self.has(b'C') && request.cas == item.cas),
             None => request.command != Command::Touch,
         };
+        if wants_value && !buffer::may_receive(item.len) {
+            return Reply::no_room_for(item.len);
+        }
         let mut reply = Reply {
             value: wants_value.then(|| self.entry.copy_value(&item)),
             flags: item.flags,

@@ -48,8 +48,9 @@ pub(super) struct Conversation<'a> {
 
 impl<'a> Conversation<'a> {
     pub fn new(link: &'a Shared, stream: Stream, dialect: Dialect) -> Self {
-        let (decoder, deadline) =
+        let (mut decoder, deadline) =
             (Decoder::new(dialect), Deadline::new(link.health.host.clock, link.remote.timeout));
+        decoder.is_rationed = link.purpose == Purpose::Items;
         let meter = match link.purpose {
             Purpose::Items => link.health.host.meters.servers.get(&link.health.address),
             Purpose::Fleet => Arc::default(),

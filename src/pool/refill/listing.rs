@@ -13,6 +13,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::time::timeout;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::buffer::Charge;
 use crate::net::Stream;
 use crate::pool::{Endpoint, Health};
 use crate::protocol::{Key, MAX_KEY, unsigned};
@@ -116,6 +117,7 @@ pub struct Slice {
     pub count: usize,
     most_bytes: usize,
     bytes: Vec<u8>,
+    charge: Charge,
 }
 
 fn entry_len(bytes: &[u8]) -> usize {
@@ -125,7 +127,14 @@ fn entry_len(bytes: &[u8]) -> usize {
 impl Slice {
     /// An empty one, for the hashes from `first` on.
     pub fn new(first: u64, most_bytes: usize) -> Self {
-        Self { first, last: u64::MAX, count: 0, most_bytes, bytes: Vec::new() }
+        Self {
+            first,
+            last: u64::MAX,
+            count: 0,
+            most_bytes,
+            bytes: Vec::new(),
+            charge: Charge::default(),
+        }
     }
 
     /// Fills it with the server's keys that are `wanted`.
@@ -176,6 +185,7 @@ impl Slice {
             self.bytes.extend(size.to_le_bytes());
             self.bytes.extend(key);
             self.count += 1;
+            self.charge.raise_to(self.bytes.len());
         }
     }
 

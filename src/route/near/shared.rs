@@ -21,9 +21,7 @@ impl Shared {
     pub fn of(found: &Reply, has_token: bool, sources: Vec<u64>) -> Option<Arc<Self>> {
         let (Reply { flags, cas, ttl, lacks_ttl, .. }, len) = (found.clone(), found.data().len());
         ((found.is_ok() || found.is_miss()) && !found.is_leased() && may_copy(len)).then(|| {
-            let (value, mut charge) =
-                (found.is_ok().then(|| found.data().into()), Charge::default());
-            charge.set(len);
+            let value = found.is_ok().then(|| found.data().into());
             Arc::new(Self {
                 value,
                 flags,
@@ -32,7 +30,7 @@ impl Shared {
                 lacks_ttl,
                 has_token,
                 sources,
-                _charge: charge,
+                _charge: Charge::new(len),
             })
         })
     }

@@ -37,7 +37,8 @@ impl Pipeline {
         let (mut index, mut prefetched) = (0, 0);
         while self.slots.counts().local > 0 {
             if let State::Local(target) = self.slots[index].state() {
-                if index + turn.unwritten > 0 && !self.has_bytes(turn) {
+                let is_full = || self.slots.counts().dropped > 0 || !self.has_bytes(turn);
+                if index + turn.unwritten > 0 && is_full() {
                     return;
                 }
                 if self.slots.counts().local > 1 && index >= prefetched {

@@ -11,19 +11,21 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use self::slots::{Slot, Slots, State, Target};
-use crate::buffer::{self, Charge};
+use crate::buffer::{self, Charge, Claim, TINY};
 use crate::clock::Time;
 use crate::generation::{Proxy, Tree};
 use crate::meter::tap::Tap;
 use crate::meter::{Stride, Totals};
 use crate::pool::Mailbox;
 use crate::protocol::{Form, Reply, Request};
-use crate::route::{Origin, Plan, Walk};
+use crate::route::{Origin, Plan, Replay, Walk};
 
 /// Before anything is known of a client's values; enough for a usual multi-key get.
 pub const FIRST_WINDOW: usize = 64;
-/// How long a request may wait for buffer memory.
+/// How long a request may wait for buffer memory that nobody is getting.
 pub const MEMORY_PATIENCE: Duration = Duration::from_secs(3);
+/// And how long while others that have waited are getting theirs.
+pub const LONGEST_MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 /// What a client lends its pipeline for one turn.
 pub struct Turn<'a> {
@@ -40,6 +42,30 @@ pub struct Turn<'a> {
     pub window: &'a mut usize,
     /// Bytes of replies that the client has not taken yet.
     pub unwritten: usize,
+    /// How long the client has been waiting for buffer memory.
+    pub waited: Duration,
+}
+
+impl Turn<'_> {
+    /// The part of `client_bytes` that replies may fill. The rest is for the slack in their blocks.
+    #[inline]
+    fn most_bytes(&self) -> usize {
+        self.tree.generation.config.limits.client_bytes.bytes() / 4 * 3
+    }
+
+    #[inline]
+    fn claim(&self, index: usize) -> Claim {
+        if index == 0 { Claim::Next(self.waited) } else { Claim::Behind }
+    }
+
+    /// The window, less the part that unwritten replies take up.
+    #[inline]
+    fn open_window(&self) -> usize {
+        match self.unwritten {
+            0 => *self.window,
+            bytes => *self.window * self.most_bytes().saturating_sub(bytes) / self.most_bytes(),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -90,12 +116,24 @@ impl Pipeline {
             && self.slots.front().is_some_and(|it| matches!(it.state(), State::Dropped(_)))
     }
 
+    /// Whether the first request waits for room for its call. Nothing else can be in its way.
+    #[inline]
+    pub fn awaits_call(&self) -> bool {
+        self.slots.counts().queued > 0 && matches!(self.slots[0].state(), State::Queued { .. })
+    }
+
     /// Whether a server is about to answer a request that came in with the last one to leave.
     #[inline]
     pub fn is_mid_batch(&self) -> bool {
         self.slots.front().is_some_and(|slot| {
             matches!(slot.state(), State::Sent(_)) && slot.started == self.last_started
         })
+    }
+
+    /// That of a request which is yet to be read.
+    #[inline]
+    pub fn next_claim(&self, turn: &Turn<'_>) -> Claim {
+        turn.claim(self.slots.len())
     }
 
     /// Whether another request may start.
@@ -106,13 +144,20 @@ impl Pipeline {
 
     #[inline]
     fn may_send(&self, turn: &Turn<'_>, ahead: usize) -> bool {
-        ahead + turn.unwritten == 0 || (ahead < *turn.window && self.has_bytes(turn))
+        ahead + turn.unwritten == 0 || (ahead < turn.open_window() && self.has_bytes(turn))
     }
 
     #[inline]
     fn has_bytes(&self, turn: &Turn<'_>) -> bool {
-        let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
-        self.slots.counts().bytes + turn.unwritten < most_bytes && buffer::has_room(0)
+        // Requests may fill all of `client_bytes`, where replies count with their slack.
+        let held = self.slots.counts().bytes + turn.unwritten + turn.unwritten / 3;
+        held < turn.tree.generation.config.limits.client_bytes.bytes() && buffer::has_room(0)
+    }
+
+    /// Whether a reply of so many bytes would leave the client within its share.
+    #[inline]
+    fn has_share(&self, bytes: usize, turn: &Turn<'_>) -> bool {
+        self.slots.counts().bytes + turn.unwritten + bytes <= turn.most_bytes()
     }
 
     /// Whether it has grown past what a usual client needs.
@@ -122,7 +167,11 @@ impl Pipeline {
 
     #[inline]
     pub fn charge_for_slots(&mut self) {
-        self.charge.set(self.slots.capacity() * size_of::<Slot>());
+        let counts = self.slots.counts();
+        let slots = self.slots.capacity() * (size_of::<Slot>() + size_of::<(u32, Reply)>());
+        // The first reply leaves as it comes, and the others may have to wait.
+        let replies = counts.running.saturating_sub(1) * TINY;
+        self.charge.set(slots + replies + counts.queued * size_of::<Replay>());
     }
 
     /// Queues the proxy's own answer behind the earlier replies.

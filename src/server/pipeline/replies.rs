@@ -6,17 +6,13 @@
 use std::rc::Rc;
 
 use super::slots::{State, Target};
-use super::{MEMORY_PATIENCE, Pipeline, Turn, tapped};
-use crate::buffer::{self, Input, LARGE, Output};
-use crate::clock::Time;
+use super::{LONGEST_MEMORY_WAIT, MEMORY_PATIENCE, Pipeline, Turn, tapped};
+use crate::buffer::{self, Output, TINY, footprint};
 use crate::meter::{Event, Outcome};
 use crate::pool::{Mailbox, Server};
 use crate::protocol::{Cause, Form, Renderer, Reply, Request};
 use crate::route::Replay;
 use crate::sys;
-
-/// A smaller value is always kept; the window bounds what those add up to.
-const DROPPABLE: usize = 1024;
 
 impl Pipeline {
     /// Takes the replies that have come.
@@ -62,6 +58,8 @@ impl Pipeline {
             return self.keep(index, reply, false, turn);
         };
         self.slots[index].meter = journey.meter.take();
+        let retrieves = self.slots[index].request.command.retrieves();
+        let reply = if retrieves { journey.unmask(reply) } else { reply };
         self.record(index, &reply, journey.slowest().as_ref(), turn);
         self.keep(index, reply, !journey.is_final.get(), turn);
     }
@@ -139,32 +137,27 @@ impl Pipeline {
     #[inline(always)]
     fn keep(&mut self, index: usize, reply: Reply, may_repeat: bool, turn: &mut Turn<'_>) {
         let limits = &turn.tree.generation.config.limits;
-        let (len, most_bytes) = (reply.len(), limits.client_bytes.bytes());
-        let is_heavy = len * *turn.window > most_bytes;
+        let (len, most_bytes) = (reply.len(), turn.most_bytes());
+        let is_heavy = len * (*turn.window + 1) > most_bytes;
         *turn.window = if is_heavy {
             (most_bytes / len).max(1)
         } else {
             limits.client_requests.min(*turn.window + 1)
         };
-        if len > DROPPABLE || reply.is_failed() {
+        if len > TINY || reply.is_failed() {
             return self.keep_if_room(index, reply, may_repeat, turn);
         }
         self.slots.enter(index, State::Done(reply));
     }
 
     #[inline(never)]
-    fn keep_if_room(&mut self, index: usize, mut reply: Reply, may_repeat: bool, turn: &Turn<'_>) {
-        let most_bytes = turn.tree.generation.config.limits.client_bytes.bytes();
-        let (is_droppable, is_next) = (reply.len() > DROPPABLE, index + turn.unwritten == 0);
-        let is_surplus =
-            self.slots.counts().bytes + turn.unwritten > 2 * most_bytes || !has_memory(index, 0);
-        let starved = is_droppable && !buffer::has_room(0) && !always_passes(reply.len(), is_next);
-        let needs_bytes = if reply.is_failed() && reply.cause == Cause::Memory {
-            self.worth_waiting_for(reply.size.unwrap_or(0) as usize, turn.now)
-        } else if starved && is_next {
-            self.worth_waiting_for(reply.len(), turn.now)
+    fn keep_if_room(&mut self, index: usize, reply: Reply, may_repeat: bool, turn: &Turn<'_>) {
+        let needs_bytes = if reply.failed_by(Cause::Memory) {
+            let len = reply.size.unwrap_or(0) as usize;
+            self.is_worth_waiting_for(index, len, turn).then_some(len)
         } else {
-            (is_droppable && is_surplus && !is_next).then_some(reply.len())
+            let is_surplus = !self.has_share(reply.len(), turn) || !turn.claim(index).fits(0);
+            (reply.len() > TINY && is_surplus && index + turn.unwritten > 0).then_some(reply.len())
         };
         if let Some(bytes) =
             needs_bytes.filter(|_| may_repeat && self.can_read_again(index, &reply))
@@ -172,17 +165,16 @@ impl Pipeline {
             turn.tree.worker.host().meters.count(Event::Refetch);
             self.slots[index].is_repeat = true;
             return self.drop_for_now(index, bytes);
-        } else if starved {
-            reply = Reply::failed(Cause::Memory, true);
         }
         self.slots.enter(index, State::Done(reply));
     }
 
-    /// The size of a value that there was no memory for, unless it will never fit or second reads
-    /// have been in vain for too long.
-    fn worth_waiting_for(&mut self, bytes: usize, now: Time) -> Option<usize> {
-        let since = *self.skipping_since.get_or_insert(now);
-        (footprint(bytes) <= buffer::most_room() && now < since + MEMORY_PATIENCE).then_some(bytes)
+    /// Not if the value will never fit, or if second reads have been in vain for too long. Those of
+    /// a client that has had to wait were lost to others, and not crowded out by themselves.
+    fn is_worth_waiting_for(&mut self, index: usize, len: usize, turn: &Turn<'_>) -> bool {
+        let patience = if turn.waited.is_zero() { MEMORY_PATIENCE } else { LONGEST_MEMORY_WAIT };
+        footprint(len) <= buffer::most_room()
+            && (index > 0 || turn.now < *self.skipping_since.get_or_insert(turn.now) + patience)
     }
 
     /// Whether a second read could not differ through the client's own doing.
@@ -223,22 +215,4 @@ impl Pipeline {
 #[inline(always)]
 fn outcome(request: &Request, form: Form, reply: &Reply) -> Outcome {
     if form.refused().is_some() { Outcome::Error } else { Outcome::of(request, reply) }
-}
-
-/// The most that a value takes of the budget while it is read. Were a second read to wait for
-/// less, the value could crowd itself out again and again.
-fn footprint(len: usize) -> usize {
-    if len < LARGE { len } else { len + len / 4 + Input::READ_SIZE }
-}
-
-/// What a client is about to take is soon freed, so a small value passes whatever the budget.
-pub(super) fn always_passes(len: usize, is_next: bool) -> bool {
-    is_next && len < LARGE
-}
-
-/// Values behind the first give way sooner, or they could take the memory that it needs and
-/// then wait for it for ever.
-pub(super) fn has_memory(index: usize, len: usize) -> bool {
-    let bound = if index == 0 { buffer::most_room() } else { buffer::limit() / 2 };
-    buffer::used() + footprint(len) <= bound
 }

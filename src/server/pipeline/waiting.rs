@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use super::replies::{always_passes, has_memory};
 use super::slots::{Slot, State};
 use super::{Pipeline, Turn};
+use crate::buffer::{self, LARGE, TINY, footprint};
 use crate::protocol::{Cause, Reply};
 use crate::route::{Context, Journey, Node, Replay};
 
@@ -25,10 +25,13 @@ impl Pipeline {
         self.run_local(turn);
         let mut index = 0;
         while self.is_waiting() && index < self.slots.len() {
+            let is_next = index + turn.unwritten == 0;
             if let State::Dropped(len) = *self.slots[index].state()
                 && (!self.slots[index].request.command.retrieves()
-                    || always_passes(len, index + turn.unwritten == 0)
-                    || has_memory(index, len))
+                    // What a client is about to take is soon freed, so it passes while large values wait.
+                    || (is_next && len < LARGE && buffer::has_reserve(len))
+                    || turn.claim(index).fits(footprint(len)))
+                && (is_next || self.has_share(len, turn))
                 && self.may_send(turn, index)
                 && !self.must_wait(index)
             {
@@ -69,9 +72,11 @@ impl Pipeline {
         }
     }
 
-    /// Calls the route of a queued request, unless an earlier one is in its way.
+    /// Calls the route of a queued request, unless an earlier one is in its way or there is no room.
     pub(super) fn resume_at(&mut self, index: usize, turn: &mut Turn<'_>) {
-        if self.must_wait(index) {
+        let holds_value = matches!(self.slots[index].state(), State::Queued { replay: Some(it), .. }
+            if it.awaited.is_some() || it.reply.len() > TINY);
+        if !turn.tree.worker.calls.admit(index == 0 || holds_value) || self.must_wait(index) {
             return;
         }
         let State::Queued { route, mut replay } = self.slots.leave(index) else { return };
@@ -91,7 +96,11 @@ impl Pipeline {
         journey.script.replace(tree.routes.script());
         journey.meter.set(slot.meter.clone());
         journey.is_repeat.set(slot.is_repeat);
+        let can_read_again = request.command.retrieves() && request.is_repeatable();
+        journey.claim.set(can_read_again.then(|| turn.claim(index)));
+        tree.worker.calls.spawned();
         self.spawn(index, Some(journey), async move {
+            tree.worker.calls.started();
             let reply = match overtaken {
                 None => route.call(&request, &context).await,
                 Some(replay) => {
