@@ -1,8 +1,10 @@
 //! Clients, servers and networks that misbehave. Each case ends in a clear refusal or a recovery,
 //! within the stated limits, and costs other clients nothing.
 
+mod account;
 mod bounds;
 mod clients;
+mod growth;
 mod memory;
 #[allow(dead_code)]
 #[path = "../wire/packet.rs"]
