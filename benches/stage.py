@@ -31,7 +31,7 @@ ROUTES = {
     "hedged": "pools.hedged",
     "broadcast": "route.broadcast { pools.other, pools.main }",
     "shadow": "route.shadow { pools.other, pools.main, percent = 100 }",
-    "warm": "route.warm { pools.other, pools.main }",
+    "warm": "route.warm { pools.other, from = pools.main }",
     "lease": "route.lease { pools.main }",
     "near": "route.near { pools.main, cache = pools.near }",
     "namespace": "route.namespace { pools.main }",

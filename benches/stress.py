@@ -9,6 +9,7 @@ a small value from a server of its own, through the same proxy.
 """
 import argparse
 import json
+import resource
 import signal
 import tempfile
 from pathlib import Path
@@ -39,6 +40,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1, help="how long each load lasts")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     args = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # Unwinding is what stops the servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results: dict[str, dict[str, Figures]] = {}

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from processes import resident_mib
-from stage import ROUTES, Case, Stage, set_command
+from stage import ROUTES, Case, Client, Stage, set_command
 
 CLIENTS = 200
 LARGE = 500_000
@@ -15,29 +15,32 @@ KEYS = [f"n{number % 4}:{number}" for number in range(16)]
 PREFIXES = 10_000
 
 
-def past_a_slow_server(size: int, commands: Callable[[int, bytes], list[bytes]]) -> Callable[[Stage], Awaitable[None]]:
+def past_a_slow_server(size: int, commands: Callable[[int, bytes], list[bytes]],
+                       clients: int = CLIENTS) -> Callable[[Stage], Awaitable[None]]:
     """Each client pipelines its commands and takes the replies, while `main` is stopped most of the time."""
     async def load(stage: Stage) -> None:
         await stage.store(KEYS, size)
-        value, end = b"x" * size, time.monotonic() + stage.seconds
+        value = b"x" * size
         stage.figures |= {"served": 0, "failed": 0}
 
-        async def move(number: int) -> None:
+        async def move(number: int, client: Client, end: float) -> None:
             batch = commands(number, value)
-            async with stage.client() as client:
-                try:
-                    while time.monotonic() < end:
-                        client.writer.write(b"".join(batch))
-                        for _ in batch:
-                            stage.count("served" if await client.reply() else "failed")
-                except (OSError, asyncio.IncompleteReadError):
-                    stage.count("failed")
+            try:
+                while time.monotonic() < end:
+                    client.writer.write(b"".join(batch))
+                    for _ in batch:
+                        stage.count("served" if await client.reply() else "failed")
+            except (OSError, asyncio.IncompleteReadError):
+                stage.count("closed")
 
-        moving = asyncio.gather(*map(move, range(CLIENTS)))
-        while time.monotonic() < end:
-            await stage.pause(0.3)
-            await asyncio.sleep(0.1)
-        await moving
+        async with contextlib.AsyncExitStack() as stack:
+            crowd = [await stack.enter_async_context(stage.client()) for _ in range(clients)]
+            end = time.monotonic() + stage.seconds
+            moving = asyncio.gather(*(move(number, client, end) for number, client in enumerate(crowd)))
+            while time.monotonic() < end:
+                await stage.pause(0.3)
+                await asyncio.sleep(0.1)
+            await moving
     return load
 
 
@@ -54,6 +57,12 @@ def large(number: int, value: bytes) -> list[bytes]:
 def wide(number: int, value: bytes) -> list[bytes]:
     """So many small requests that their bookkeeping outweighs their values."""
     return [get(number, 128)] if number % 2 else [set_command(f"n0:{number}.{index}", value) for index in range(128)]
+
+
+def unanswered(number: int, value: bytes) -> list[bytes]:
+    """Writes with `noreply`, of values that are copied on their way, and then a read of several."""
+    writes = (set_command(f"n0:{number}.{index}", value).replace(b"\r\n", b" noreply\r\n", 1) for index in range(32))
+    return [b"".join(writes) + get(number, 32)]
 
 
 async def never_reads(stage: Stage) -> None:
@@ -106,7 +115,9 @@ end)(), pools.main)"""
 CASES = [
     Case("large", past_a_slow_server(LARGE, large), ROUTES),
     Case("wide", past_a_slow_server(100, wide), ROUTES),
+    Case("noreply", past_a_slow_server(10_000, unanswered), ROUTES),
+    Case("crowd", past_a_slow_server(30_000, large, clients=10 * CLIENTS), some("pool", "near", "custom", "stack")),
     Case("unread", never_reads, some("pool", "near", "chunk", "custom", "stack"), settings=""),
-    Case("missed", misses_writes, some("pool", "failover", "replicas"), pool_settings="missed_writes = 1000000"),
+    Case("missed", misses_writes, some("pool", "failover", "replicas", "stack"), pool_settings="missed_writes = 1000000"),
     Case("prefixes", scrapes, {"prefix": MANY_PREFIXES}),
 ]
