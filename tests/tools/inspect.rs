@@ -101,6 +101,18 @@ fn an_outage_shows_what_is_owed_and_the_stand_in() {
 }
 
 #[test]
+fn agreement_is_not_claimed_for_a_copy_that_could_not_be_asked() {
+    let mut servers = [Memcached::start(), Memcached::apart()];
+    let config = pool("main", &servers.each_ref().map(Memcached::address)) + "replicas = 2\n";
+    let proxy = Proxy::start(&config, "");
+    proxy.client().set("k", "v");
+    let verdict = || succeed(&mut tool(&proxy, &["inspect", "k"]));
+    wait_until("both have it", || verdict().ends_with("agree.\n"));
+    servers[1].process.kill();
+    assert_says(&verdict(), &["agree, but not every server could be asked."]);
+}
+
+#[test]
 fn a_failed_look_does_not_count_against_the_server() {
     let mut server = Relay::start();
     let proxy = Proxy::start(&pool("main", &[server.address()]).replace("20s", "1s"), "");

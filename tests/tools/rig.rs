@@ -70,6 +70,18 @@ pub fn address_of(client: &Client) -> String {
     client.0.get_ref().local_addr().unwrap().to_string()
 }
 
+#[track_caller]
+fn next_line(from: &mut BufReader<impl Read + std::os::fd::AsFd>) -> String {
+    use rustix::event::{PollFd, PollFlags, poll};
+    if from.buffer().is_empty() {
+        let pipe = &mut [PollFd::new(from.get_ref(), PollFlags::IN)];
+        assert_eq!(poll(pipe, Some(&PATIENCE.try_into().unwrap())), Ok(1), "it prints nothing");
+    }
+    let mut line = String::new();
+    from.read_line(&mut line).unwrap();
+    line
+}
+
 /// A tool that runs until it is dropped, or for as long as a test may wait.
 pub struct Running {
     pub process: Process,
@@ -86,22 +98,20 @@ impl Running {
     #[track_caller]
     pub fn watch(proxy: &Proxy, flags: &[&str]) -> Self {
         let mut running = Self::start(tool(proxy, &["watch"]).args(flags));
-        let mut note = String::new();
-        BufReader::new(running.process.0.stderr.as_mut().unwrap()).read_line(&mut note).unwrap();
+        let note = running.note();
         assert!(note.starts_with("watching"), "{note}");
         running
     }
 
     #[track_caller]
     pub fn line(&mut self) -> String {
-        use rustix::event::{PollFd, PollFlags, poll};
-        if self.output.buffer().is_empty() {
-            let pipe = &mut [PollFd::new(self.output.get_ref(), PollFlags::IN)];
-            assert_eq!(poll(pipe, Some(&PATIENCE.try_into().unwrap())), Ok(1), "it prints nothing");
-        }
-        let mut line = String::new();
-        self.output.read_line(&mut line).unwrap();
-        line
+        next_line(&mut self.output)
+    }
+
+    /// A line of its standard error.
+    #[track_caller]
+    pub fn note(&mut self) -> String {
+        next_line(&mut BufReader::new(self.process.0.stderr.as_mut().unwrap()))
     }
 
     #[track_caller]

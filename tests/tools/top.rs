@@ -86,3 +86,19 @@ fn a_summary_is_plain_text_and_mistakes_are_named() {
         assert!(!has_succeeded && output.contains(part), "{output}");
     }
 }
+
+#[test]
+fn a_frozen_proxy_does_not_pass_for_an_idle_one() {
+    let proxy = Proxy::start(EMBEDDED, "");
+    let mut early = Running::start(&mut tool(&proxy, &["top", "--json"]));
+    early.json();
+    proxy.process.freeze();
+    let mut late = Running::start(&mut tool(&proxy, &["top", "--json"]));
+    for top in [&mut early, &mut late] {
+        assert_says(&top.note(), &["has not answered for 3 s"]);
+    }
+    proxy.process.signal(Signal::CONT);
+    for top in [&mut early, &mut late] {
+        assert_eq!(top.json()["total"]["requests"], 0);
+    }
+}

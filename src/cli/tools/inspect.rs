@@ -46,7 +46,11 @@ fn page(report: &Report) -> String {
     let mut rows = vec![headings.map(String::from)];
     rows.extend(report.copies.iter().map(row));
     let table = if rows.len() > 1 { format::columns(&rows).join("\n") + "\n\n" } else { "".into() };
+    let is_unsure = report.copies.iter().any(|it| it.state == State::Unknown);
     let verdict = match report.verdict {
+        Verdict::Agree if is_unsure => {
+            "The copies that were found agree, but not every server could be asked."
+        }
         Verdict::Agree => "The copies that were found agree.",
         Verdict::Differ => "The copies differ.",
         Verdict::Partial => "The copies that were found agree, but a copy or a piece is missing.",

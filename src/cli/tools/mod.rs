@@ -7,6 +7,7 @@ pub mod watch;
 
 use std::error::Error;
 use std::ops::ControlFlow;
+use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -17,12 +18,15 @@ use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use serde::de::DeserializeOwned;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use crate::admin::tools::HEADER;
 use crate::net::Address;
 use crate::supervisor;
 use crate::units::MIB;
 
+/// A proxy that streams says something each second, so this much silence is worth a note.
+const SILENCE: Duration = Duration::from_secs(3);
 /// `inspect` may wait for several stalled servers in turn.
 const PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_LINE: usize = 16 * MIB;
@@ -51,11 +55,12 @@ impl AdminPort {
         mut each: impl FnMut(T) -> Result<ControlFlow<()>, String>,
     ) -> Result<(), String> {
         let following = async {
-            let opening = tokio::time::timeout(PATIENCE, self.open(path, parameters));
-            let mut body = opening.await.map_err(|_| "it does not answer")??;
+            let mut body = self.wait(self.open(path, parameters)).await??;
             on_open();
             let mut rest = Vec::new();
-            while let Some(Ok(frame)) = body.frame().await.filter(|_| rest.len() < LONGEST_LINE) {
+            while rest.len() < LONGEST_LINE
+                && let Some(Ok(frame)) = self.wait(body.frame()).await?
+            {
                 rest.extend(frame.into_data().unwrap_or_default());
                 let whole = memchr::memrchr(b'\n', &rest).map_or(0, |end| end + 1);
                 for value in serde_json::Deserializer::from_slice(&rest[..whole]).into_iter() {
@@ -69,6 +74,16 @@ impl AdminPort {
         };
         let followed = supervisor::runtime()?.block_on(following);
         followed.map_err(|error| format::tame(&format!("{}: {error}", self.admin)))
+    }
+
+    /// Without the note, a frozen proxy would pass for an idle one, and its last view for the present.
+    async fn wait<T>(&self, answer: impl Future<Output = T>) -> Result<T, &'static str> {
+        let mut answer = pin!(answer);
+        if let Ok(answer) = timeout(SILENCE, &mut answer).await {
+            return Ok(answer);
+        }
+        eprintln!("{} has not answered for {} s; still waiting", self.admin, SILENCE.as_secs());
+        timeout(PATIENCE - SILENCE, answer).await.map_err(|_| "it does not answer")
     }
 
     async fn open(
