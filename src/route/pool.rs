@@ -307,7 +307,7 @@ impl Resized {
 
 impl Route for Resized {
     fn describe(&self) -> String {
-        "warm_for".into()
+        format!("warm_for of {}", self.current.route.describe())
     }
 
     fn branches(&self) -> Vec<(String, &Rc<Node>)> {

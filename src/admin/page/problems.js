@@ -61,7 +61,10 @@ const CONDITIONS = [
     tone: "warn",
     holds: (it) => it.state === "slow",
     says: ["is slow", "are slow"],
-    detail: (it) => `has a p50 of ${latency(it.recent.p50_seconds)} and a p99 of ${latency(it.recent.p99_seconds)}`,
+    detail: ({ recent: { p50_seconds: p50, p99_seconds: p99 } }) =>
+      p50 === null
+        ? "has answered no request lately, and counts as slow until it answers in time"
+        : `has a p50 of ${latency(p50)} and a p99 of ${latency(p99)}`,
     advice: "Look for swapping, a busy host or large hot values. With replicas, the other copies are read first meanwhile.",
   },
   {
@@ -97,7 +100,7 @@ const CONDITIONS = [
     holds: (it) => it.drain === "done",
     says: ["can be switched off", "can be switched off"],
     detail: () => "has been drained",
-    advice: "Take it out of the config too.",
+    advice: "Take it out of the config first. Until then proxies send it deletes, and log those that it misses.",
   },
 ];
 

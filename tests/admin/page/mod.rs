@@ -1,6 +1,7 @@
 //! The status page in a real browser. Each test does much, because starting Chromium is costly.
 
 mod explain;
+mod patching;
 mod problems;
 
 use serde_json::json;
