@@ -287,6 +287,41 @@ tests:
             exp_annotations:
               summary: The route script of a:9150 fails requests; its log gives the line.
 
+  - name: ShuntlyRefillLong
+    interval: 1m
+    input_series:
+      - series: 'shuntly_server_refilling{job="shuntly", instance="a:9150", pool="main", server="s:1"}'
+        values: 0x9 1x70 0x10
+      - series: 'shuntly_requests_total{job="shuntly", instance="a:9150", command="get", result="hit"}'
+        values: 0+60x90
+      - series: 'shuntly_server_refilling{job="shuntly", instance="idle:9150", pool="main", server="s:1"}'
+        values: 0x9 1x81
+      - series: 'shuntly_requests_total{job="shuntly", instance="idle:9150", command="get", result="hit"}'
+        values: 5x90
+    alert_rule_test:
+      - { alertname: ShuntlyRefillLong, eval_time: 60m, exp_alerts: [] }
+      - alertname: ShuntlyRefillLong
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: shuntly, pool: main, server: "s:1" }
+            exp_annotations:
+              summary: s:1 has been refilling for an hour, so no other server of pool main may restart.
+      - { alertname: ShuntlyRefillLong, eval_time: 85m, exp_alerts: [] }
+
+  - name: ShuntlyServerDrained
+    interval: 1m
+    input_series:
+      - series: 'shuntly_server_drained{job="shuntly", instance="a:9150", pool="main", server="s:1"}'
+        values: 0x9 1x70
+    alert_rule_test:
+      - { alertname: ShuntlyServerDrained, eval_time: 60m, exp_alerts: [] }
+      - alertname: ShuntlyServerDrained
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: { severity: info, job: shuntly, pool: main, server: "s:1" }
+            exp_annotations:
+              summary: s:1 is drained; take it out of pool main and switch it off.
+
   - name: ShuntlyDiskGivenUp
     interval: 1m
     input_series:

@@ -85,6 +85,23 @@ groups:
         annotations:
           summary: "Over 1% of requests to pool {{ $labels.pool }} take more than 50 ms."
 
+      # An idle proxy may not hear that a refill has ended, so only those with traffic count.
+      - alert: ShuntlyRefillLong
+        expr: |
+          max by (job, pool, server) (shuntly_server_refilling
+            and on (job, instance) rate(shuntly_requests_total[5m]) > 0) == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.server }} has been refilling for an hour, so no other server of pool {{ $labels.pool }} may restart."
+
+      - alert: ShuntlyServerDrained
+        expr: max by (job, pool, server) (shuntly_server_drained) == 1
+        for: 1h
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.server }} is drained; take it out of pool {{ $labels.pool }} and switch it off."
+
       - alert: ShuntlyWritesForgotten
         expr: sum by (job, server) (increase(shuntly_server_forgotten_writes_total[10m])) > 0
         labels: { severity: warning }
