@@ -97,6 +97,22 @@ async fn recover(world: &Rc<World>, rng: &mut Rng) {
     // What a fault held up can be held up once more on its way back.
     sleep((world.scenario.pace + 2) * LONGEST).await;
     // Every write is over a second old, and the proxies have been idle.
+    catch_up(world, rng).await;
+    // A server that hung up on handshakes is taken to lack commands until it is greeted again, and
+    // the notices on its board are found only then.
+    if world.servers.iter().any(|it| it.0.lock().mischief.is_some()) {
+        sleep(Duration::from_secs(2) * world.scenario.pace).await;
+        catch_up(world, rng).await;
+    }
+    world.log.note(|| "all is calm".into());
+    world.is_calm.set(true);
+    // Commands whose clients went away have ended by now.
+    let now = world.tick();
+    world.history.borrow_mut().iter_mut().for_each(|it| it.answered = it.answered.min(now));
+}
+
+/// Reads every key, and waits until no proxy has anything left to deliver.
+async fn catch_up(world: &Rc<World>, rng: &mut Rng) {
     sweep(world, Kind::Get, rng).await;
     let deadline = Instant::now() + RECOVERY;
     let troubles = || {
@@ -109,13 +125,4 @@ async fn recover(world: &Rc<World>, rng: &mut Rng) {
         }
         sleep(Duration::from_millis(100)).await;
     }
-    // A server that hung up on handshakes is taken to lack commands until it is greeted again.
-    if world.servers.iter().any(|it| it.0.lock().mischief.is_some()) {
-        sleep(Duration::from_secs(2) * world.scenario.pace).await;
-    }
-    world.log.note(|| "all is calm".into());
-    world.is_calm.set(true);
-    // Commands whose clients went away have ended by now.
-    let now = world.tick();
-    world.history.borrow_mut().iter_mut().for_each(|it| it.answered = it.answered.min(now));
 }
