@@ -61,7 +61,7 @@ thread_local! {
             classes: [const { Vec::new() }; CLASSES],
             kept: 0,
             least_kept: 0,
-            most_kept: REPORT_STEP as usize,
+            most_kept: LARGEST_KEPT,
             reported_kept: 0,
             unreported: 0,
             reported: 0,

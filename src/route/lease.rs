@@ -142,9 +142,9 @@ impl Lease {
         let (deadline, mut waited) = (context.journey.started + self.wait, false);
         loop {
             // A minute of looks is more than one journey may call.
-            let context = &context.detached().feeding(context);
-            let owner = match self.look(&request.key, context, false).await {
-                Look::Ready => match self.child.call(request, context).await {
+            let own = context.detached().feeding(context);
+            let owner = match self.look(&request.key, &own, false).await {
+                Look::Ready => match self.child.call(request, &own).await {
                     reply if reply.is_miss() => Vec::new(),
                     reply => return reply,
                 },
@@ -158,7 +158,9 @@ impl Lease {
                 context.count(Event::LeaseExpired);
                 return Reply::miss();
             }
-            let watcher = self.watcher(&request.key, owner, context);
+            let watcher = self.watcher(&request.key, owner, &own);
+            // Or each sleeper would hold two journeys' worth of `buffer_memory`.
+            drop(own);
             let deadline = context.host().clock.instant(deadline);
             let _ = tokio::time::timeout_at(deadline, watcher.wait()).await;
         }

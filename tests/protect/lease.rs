@@ -180,7 +180,7 @@ fn a_get_of_many_keys_waits_once_and_later_commands_keep_their_order() {
 #[test]
 fn a_read_past_the_most_waiters_misses_at_once() {
     let server = Memcached::start();
-    let toml = format!("threads = 1\n{}", pool("main", [&server]));
+    let toml = format!("threads = 1\nbuffer_memory = 256\n{}", pool("main", [&server]));
     let proxy = Proxy::start(&toml, &format!("return {PATIENT}"));
     let get = format!("get{}\r\n", String::from_iter((0..50).map(|key| format!(" k{key}"))));
     let mut winner = proxy.client();

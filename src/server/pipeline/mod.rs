@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use self::slots::{Slot, Slots, State, Target};
-use crate::buffer::{self, Charge, Claim, TINY};
+use crate::buffer::{self, Charge, Claim, LARGE, TINY};
 use crate::clock::Time;
 use crate::generation::{Proxy, Tree};
 use crate::meter::tap::Tap;
@@ -62,7 +62,7 @@ impl Turn<'_> {
     #[inline]
     fn open_window(&self) -> usize {
         match self.unwritten {
-            0 => *self.window,
+            ..LARGE => *self.window,
             bytes => *self.window * self.most_bytes().saturating_sub(bytes) / self.most_bytes(),
         }
     }
