@@ -178,7 +178,7 @@ impl Output {
         }
         for (offset, value) in later.into_iter().chain([(text.len(), Bytes::default())]) {
             let parts = [text.slice(std::mem::replace(&mut from, offset)..offset), value];
-            self.splices.extend(parts.into_iter().filter(|it| it.len() > 0).map(|it| (0, it)));
+            self.splices.extend(parts.into_iter().filter(|it| !it.is_empty()).map(|it| (0, it)));
         }
     }
 
