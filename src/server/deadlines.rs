@@ -21,6 +21,10 @@ const STARVED_RETRY: Duration = Duration::from_millis(10);
 const LOOK_GAP: Duration = Duration::from_micros(50);
 /// When memory is short, a client that holds some must move `LARGE` bytes in this time.
 const STALL: Duration = Duration::from_secs(1);
+/// A reader's kernel asks for more only once a sixteenth of its buffer is free, and that buffer can
+/// hold all that it has been sent. So each of these earns it another `STALL`, up to a limit.
+const BYTES_PER_STALL: u64 = 8 << 20;
+const LONGEST_STALL: Duration = Duration::from_secs(6);
 
 pub struct Deadlines {
     starved_since: Option<Time>,
@@ -125,7 +129,7 @@ impl Deadlines {
             Some(self.next_look(worker, now))
         } else {
             let (since, _) = self.progress?;
-            if now >= since + STALL && buffer::is_short() {
+            if now >= since + patience(socket) && buffer::is_short() {
                 worker.count(Event::ConnectionEvicted);
                 limited!(warn, "closed a stalled client: `buffer_memory` is used up");
                 socket.hang_up();
@@ -136,4 +140,9 @@ impl Deadlines {
             Some(now + STALL / 4)
         }
     }
+}
+
+fn patience(socket: &Socket) -> Duration {
+    let sent = if socket.out.is_empty() { 0 } else { socket.out.written() };
+    STALL.mul_f64(1.0 + sent as f64 / BYTES_PER_STALL as f64).min(LONGEST_STALL)
 }

@@ -70,10 +70,21 @@ impl Parting {
     }
 }
 
-/// A TCP stream whose shutdown waits until the kernel has sent what was written.
+/// A TCP stream that takes all that the kernel has room for, and whose shutdown waits until the
+/// kernel has sent what was written.
 pub struct Thorough(pub TcpStream);
 
 impl Thorough {
+    /// A full socket is reported writable only once a third of its megabytes have left. Until
+    /// then, a client that reads slowly would look like one that has stalled.
+    #[cold]
+    fn squeeze_in(&self, parts: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+        match SockRef::from(&self.0).send_vectored_with_flags(parts, libc::MSG_NOSIGNAL) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            sent => Poll::Ready(sent),
+        }
+    }
+
     /// Succeeds when nothing is unsent, or when no input can come that would cause a reset.
     fn check_sent(&self) -> io::Result<()> {
         // With this mark, the socket is writable only while nothing is unsent.
@@ -104,7 +115,8 @@ impl AsyncWrite for Thorough {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, bytes)
+        let written = Pin::new(&mut self.0).poll_write(cx, bytes);
+        if written.is_pending() { self.squeeze_in(&[IoSlice::new(bytes)]) } else { written }
     }
 
     #[inline]
@@ -113,7 +125,8 @@ impl AsyncWrite for Thorough {
         cx: &mut Context<'_>,
         parts: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write_vectored(cx, parts)
+        let written = Pin::new(&mut self.0).poll_write_vectored(cx, parts);
+        if written.is_pending() { self.squeeze_in(parts) } else { written }
     }
 
     fn is_write_vectored(&self) -> bool {
