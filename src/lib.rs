@@ -24,6 +24,7 @@ mod simulation;
 mod store;
 mod supervisor;
 mod sys;
+mod turns;
 mod typed;
 mod units;
 

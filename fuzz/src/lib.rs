@@ -13,7 +13,7 @@ mod protocol;
 #[path = "../../src/store/mod.rs"]
 mod store;
 #[allow(dead_code)]
-#[path = "../../src/sys.rs"]
+#[path = "../../src/sys/hints.rs"]
 mod sys;
 
 /// Parses `start` and then the input, whose first byte sets the size of each read.

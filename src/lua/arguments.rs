@@ -38,7 +38,11 @@ pub fn text(value: &Value, what: &str) -> Result<Vec<u8>, String> {
 /// A table's own entries, whatever its metatable says.
 pub fn entries(value: &Value, example: &str) -> Result<Vec<(Value, Value)>, String> {
     let table = value.as_table().ok_or_else(|| format!("expected a table, as in {example}"))?;
-    table.pairs().collect::<mlua::Result<_>>().map_err(|error| error.to_string())
+    table
+        .pairs()
+        .inspect(|_| crate::sys::breathe())
+        .collect::<mlua::Result<_>>()
+        .map_err(|error| error.to_string())
 }
 
 impl Arguments {

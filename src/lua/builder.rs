@@ -13,6 +13,7 @@ use crate::route::pool::{self, Site};
 use crate::route::spelling::Spellings;
 use crate::route::{MAX_DEPTH, Node, Outline, Route, Traits, WorkerState};
 use crate::store::Store;
+use crate::sys::breathe;
 
 /// Nodes are Rust memory, which Lua's limit does not see.
 const MOST_NODES: usize = 100_000;
@@ -51,6 +52,15 @@ pub struct Builder {
     finished: Cell<bool>,
 }
 
+impl Drop for Builder {
+    /// Parents go before their children, so each step frees one route.
+    fn drop(&mut self) {
+        while self.made.get_mut().pop().is_some() {
+            breathe();
+        }
+    }
+}
+
 impl Builder {
     pub fn new(pools: &[Pool], listeners: Listeners, revision: u64, site: &mut Site) -> Self {
         let mut builder = Self {
@@ -69,6 +79,7 @@ impl Builder {
             finished: Cell::default(),
         };
         for pool in pools {
+            breathe();
             let node = pool::build(pool, site, builder.next_counter());
             builder.record(Made { node: node.clone(), depth: 1 });
             builder.pools.push(NamedPool {
@@ -120,6 +131,7 @@ impl Builder {
         }
         let mut depth = 1;
         for (_, child) in route.branches() {
+            breathe();
             depth = depth
                 .max(1 + self.number(child).map_or(0, |number| self.made.borrow()[number].depth));
             self.branches.update(|branches| branches + 1);
@@ -133,6 +145,7 @@ impl Builder {
         }
         let (nodes, number) = (&self.worker.host().meters.nodes, self.made.borrow().len());
         for (index, branch) in route.counted_branches().into_iter().enumerate() {
+            breathe();
             branch.requests = nodes.get(&format!("{number}.{index}"));
         }
         let node = Node::new(route, self.next_counter());

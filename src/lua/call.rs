@@ -11,6 +11,7 @@ use super::sandbox::Budget;
 use crate::logging::printable;
 use crate::route::Node;
 use crate::route::fixed::Reject;
+use crate::sys::{self, breathe};
 use crate::units::no_such;
 
 type Branches<T> = Vec<(T, Rc<Node>)>;
@@ -36,13 +37,14 @@ impl Call<'_> {
     /// The routes of the first parameter, sorted by name.
     pub fn map(&self) -> Result<Branches<Vec<u8>>, String> {
         let branch = |(key, value)| {
+            breathe();
             let label = arguments::text(&key, "each key of the map")?;
             let route = arguments::route(&value, &format!("\"{}\"", printable(&label)))?;
             Ok((label, route))
         };
         let entries = entries(&self.first, "`({ name = pools.a }, pools.b)`")?;
         let mut branches = entries.into_iter().map(branch).collect::<Result<Vec<_>, String>>()?;
-        branches.sort_by(|a, b| a.0.cmp(&b.0));
+        sys::sort(&mut branches, |it| &it.0);
         Ok(branches)
     }
 

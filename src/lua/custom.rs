@@ -32,9 +32,12 @@ impl Custom {
         how: Option<&Invalidation>,
         context: &Context,
     ) -> Reply {
-        self.run(request, how, context)
-            .await
-            .unwrap_or_else(|cause| failed(&cause, &self.place, context.host()))
+        let reply = match self.run(request, how, context).await {
+            Ok(reply) => return reply,
+            Err(cause) => failed(&cause, &self.place, context.host()),
+        };
+        self.budget.clean_up().await;
+        reply
     }
 
     async fn run(
@@ -44,7 +47,7 @@ impl Custom {
         context: &Context,
     ) -> Result<Reply, String> {
         let call = self.runner.calls.start(request, how, context);
-        let running = pin!(self.runner.run(&self.function, call.given()));
+        let running = pin!(self.runner.run(&self.function, &call));
         let returned = self.budget.run_async(running).await.map_err(|error| describe(&error))?;
         let mut reply = match LuaRoute::node(&returned) {
             Some(route) => pass_on(&route, request, &call).await,

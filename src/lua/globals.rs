@@ -43,7 +43,7 @@ pub fn install(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<()> {
 
 fn route_table(sandbox: &Sandbox, builder: &Rc<Builder>) -> Result<Table> {
     let (lua, table) = (&sandbox.lua, sandbox.lua.create_table()?);
-    let runner = Runner::install(lua, sandbox.budget().memory(), &table)?;
+    let runner = Runner::install(lua, sandbox.budget(), &table)?;
     for (name, construct) in constructors::ALL {
         let (builder, budget, runner) = (builder.clone(), sandbox.budget(), runner.clone());
         let function = lua.create_function(move |lua, (first, second, third)| {

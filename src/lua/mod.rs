@@ -35,6 +35,9 @@ use crate::route::pool::Site;
 use crate::route::switch::Switch;
 use crate::route::{Node, Outline, Traits};
 
+/// A `custom` function that waits for a server takes under 2 KiB, so these leave most memory free.
+const MEMORY_PER_CALL: usize = 8 << 10;
+
 pub type ReadFile = Rc<dyn Fn(&Path) -> Result<Vec<u8>, String>>;
 
 pub struct Script {
@@ -69,6 +72,13 @@ impl Routes {
     /// The routes' functions can be called only while this is held.
     pub fn script(&self) -> Option<Rc<dyn std::any::Any>> {
         Some(self.sandbox.clone()?)
+    }
+
+    /// Whether so many calls hold the script that its memory should take no more.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        let is_crowded = |it: &Rc<Sandbox>| Rc::strong_count(it) > it.memory() / MEMORY_PER_CALL;
+        self.all.scripted && self.sandbox.as_ref().is_some_and(is_crowded)
     }
 
     pub fn warnings(&self) -> Vec<String> {

@@ -8,11 +8,11 @@ use std::rc::Rc;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
-use mlua::{Error, Function, LightUserData, Lua, Result, Table, Thread, Value, WeakLua};
+use mlua::{Error, Function, Lua, Result, Table, Thread, Value, WeakLua};
 
 use super::arguments;
-use super::exchange::{Calls, Held, MOST_MESSAGES};
-use super::sandbox::describe;
+use super::exchange::{Call, Calls, Held, MOST_MESSAGES};
+use super::sandbox::{Budget, describe};
 use super::value::{LuaRoute, METHODS};
 use crate::buffer::{self, Charge};
 use crate::route::Node;
@@ -55,6 +55,7 @@ const FEW: usize = 4;
 
 pub struct Runner {
     lua: WeakLua,
+    budget: Budget,
     pub calls: Rc<Calls>,
     serve: Function,
     idle: RefCell<Vec<Thread>>,
@@ -63,7 +64,7 @@ pub struct Runner {
 
 impl Runner {
     /// Gives routes their `send`, and the `route` table its `all` and `first`.
-    pub fn install(lua: &Lua, memory: usize, route: &Table) -> Result<Rc<Self>> {
+    pub fn install(lua: &Lua, budget: Budget, route: &Table) -> Result<Rc<Self>> {
         let (serve, methods, all, first): (Function, Table, Function, Function) =
             lua.load(LIBRARY).set_name("=route.custom").call(())?;
         lua.set_named_registry_value(METHODS, methods)?;
@@ -76,18 +77,22 @@ impl Runner {
             calls,
             serve,
             idle,
-            most_idle: memory / MEMORY_PER_IDLE,
+            most_idle: budget.memory() / MEMORY_PER_IDLE,
+            budget,
         }))
     }
 
     /// Returns what the function does. A coroutine that fails, or is given up, is not used again.
-    pub async fn run(&self, function: &Function, request: LightUserData) -> Result<Value> {
+    pub async fn run(&self, function: &Function, call: &Call) -> Result<Value> {
+        let (scripts, client) = (call.context.scripts(), call.context.journey.origin.client);
+        scripts.wait(client).await;
         let idle = self.idle.borrow_mut().pop();
         let thread =
             idle.map_or_else(|| self.lua.upgrade().create_thread(self.serve.clone()), Ok)?;
-        let mut yielded: (u8, Value, Value) = thread.resume((function, request))?;
+        let mut yielded = self.budget.resume(&thread, (function, call.given()));
         loop {
-            let (kind, to, request) = yielded;
+            scripts.note(client, self.budget.rings());
+            let (kind, to, request): (u8, Value, Value) = yielded?;
             let answer = match kind {
                 RETURNED => {
                     let mut idle = self.idle.borrow_mut();
@@ -100,10 +105,11 @@ impl Runner {
                 ALL => Box::pin(self.all(to, request)).await,
                 _ => Box::pin(self.first(to, request)).await,
             };
+            scripts.wait(client).await;
             yielded = match answer {
-                Ok((reply, position)) => thread.resume((false, reply, position))?,
+                Ok((reply, position)) => self.budget.resume(&thread, (false, reply, position)),
                 Err(error @ Error::MemoryError(_)) => return Err(error),
-                Err(error) => thread.resume(describe(&error))?,
+                Err(error) => self.budget.resume(&thread, describe(&error)),
             };
         }
     }

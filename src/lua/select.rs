@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
-use mlua::{BorrowedBytes, Function, IntoLua, Lua, Table, Value};
+use mlua::{BorrowedBytes, Function, Lua, Table, Value};
 
 use super::builder::Builder;
 use super::function::{failed, masked, place};
@@ -18,6 +18,7 @@ use crate::protocol::{Command, Key, Request};
 use crate::route::{
     Answer, Context, Explanation, Invalidation, Node, Origin, Plan, Route, Traits, Walk, fan_out,
 };
+use crate::sys::lua::TextFunction;
 
 const CALLER: &str = "
 local pick, numbers, field = ...
@@ -32,20 +33,11 @@ end";
 type Current = RefCell<(Request, Rc<Origin>)>;
 
 pub struct Select {
-    caller: Function,
+    caller: TextFunction,
     place: String,
     current: Rc<Current>,
     builder: Weak<Builder>,
     budget: Budget,
-}
-
-struct KeyArgument<'a>(&'a [u8]);
-
-impl IntoLua for KeyArgument<'_> {
-    #[inline]
-    fn into_lua(self, lua: &Lua) -> mlua::Result<Value> {
-        lua.create_string(self.0).map(Value::String)
-    }
 }
 
 impl Select {
@@ -63,7 +55,19 @@ impl Select {
         })?;
         let numbers: Table = lua.named_registry_value(NUMBERS)?;
         let caller = lua.load(CALLER).set_name("=route.select").call((&pick, numbers, field))?;
+        let caller = TextFunction::new(lua, caller)?;
         Ok(Self { caller, place: place(&pick), current, builder: Rc::downgrade(builder), budget })
+    }
+
+    async fn pick_in_turn(&self, request: &Request, context: &Context) -> Result<Rc<Node>, String> {
+        let (scripts, origin) = (context.scripts(), &context.journey.origin);
+        scripts.wait(origin.client).await;
+        let picked = self.pick(request, origin);
+        scripts.note(origin.client, self.budget.rings());
+        if picked.is_err() {
+            self.budget.clean_up().await;
+        }
+        picked
     }
 
     #[inline]
@@ -79,7 +83,7 @@ impl Select {
             } = *request;
             (seen.value, *seen_origin) = (request.value.clone(), origin.clone());
         }
-        let picked = self.budget.run(|| self.caller.call::<Value>(KeyArgument(&request.key)));
+        let picked = self.budget.run(|| self.caller.call(&request.key));
         self.current.borrow_mut().0.value = Bytes::default();
         let returned = match picked.map_err(|error| describe(&error))? {
             Value::Integer(number) => {
@@ -106,8 +110,14 @@ impl Route for Select {
         Vec::new()
     }
 
-    fn plan(&self, _: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
-        match self.pick(request, walk.origin) {
+    fn plan(&self, this: &Rc<Node>, request: &Request, walk: &mut Walk<'_>) -> Plan {
+        let (scripts, client) = (&walk.worker.turns.scripts, walk.origin.client);
+        if !scripts.is_open(client) {
+            return Plan::call(this);
+        }
+        let picked = self.pick(request, walk.origin);
+        scripts.note(client, self.budget.rings());
+        match picked {
             Ok(route) => route.plan(request, walk),
             Err(cause) => {
                 walk.reply = Some(failed(&cause, &self.place, walk.worker.host()));
@@ -118,7 +128,7 @@ impl Route for Select {
 
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         Box::pin(async {
-            match self.pick(request, &context.journey.origin) {
+            match self.pick_in_turn(request, context).await {
                 Ok(route) => route.call(request, context).await,
                 Err(cause) => failed(&cause, &self.place, context.host()),
             }
@@ -133,8 +143,10 @@ impl Route for Select {
     ) -> Answer<'a> {
         Box::pin(async {
             // Wherever a delete would go, and wherever a read would.
-            let [for_deletes, for_reads] = [Command::Delete, Command::Get]
-                .map(|it| self.pick(&Request::new(it, key.clone()), &context.journey.origin));
+            let [delete, get] =
+                [Command::Delete, Command::Get].map(|it| Request::new(it, key.clone()));
+            let for_deletes = self.pick_in_turn(&delete, context).await;
+            let for_reads = self.pick_in_turn(&get, context).await;
             let routes = for_reads.iter().chain(&for_deletes);
             let reply = fan_out(routes, |route| route.invalidate(key, how, context)).await;
             for_deletes.map_or_else(|cause| failed(&cause, &self.place, context.host()), |_| reply)

@@ -16,6 +16,7 @@ use crate::meter::{Event, Meter};
 use crate::pool::fleet::Receipt;
 use crate::pool::{Host, Location, Mailbox, Server, ServerId};
 use crate::protocol::{Cause, Key, Reply, Request};
+use crate::turns::Scripts;
 
 /// Stops a script that sends without end, or a tree that fans out at every level.
 const MOST_CALLS: u32 = 100_000;
@@ -184,6 +185,12 @@ impl Context {
 
     pub fn host(&self) -> &Host {
         self.journey.worker.host()
+    }
+
+    /// The worker's turns at Lua.
+    #[inline]
+    pub fn scripts(&self) -> &Scripts {
+        &self.journey.worker.turns.scripts
     }
 
     pub fn now(&self) -> Time {

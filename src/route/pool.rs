@@ -93,6 +93,7 @@ pub(super) fn arrange(
 }
 
 pub(super) fn leaf(pool: &Pool, member: &Member, site: &Site) -> Leaf {
+    crate::sys::breathe();
     let meter = site.worker.host().meters.pools.get(&pool.name);
     Leaf {
         server: site.worker.servers.borrow_mut().get(member),

@@ -9,6 +9,7 @@ use crate::logging::printable;
 use crate::meter::{Meter, Meters};
 use crate::pool::placement::after_routing_prefix;
 use crate::protocol::{Key, Request};
+use crate::sys::{self, breathe};
 
 struct Claim {
     branch: Branch,
@@ -30,6 +31,7 @@ impl Prefix {
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
         let branches = branches.into_iter().map(|(prefix, child)| {
+            breathe();
             let meter = Rc::new(meters.route(&printable(&prefix)));
             (prefix.into(), Claim { branch: Branch::to(child), meter })
         });
@@ -51,6 +53,12 @@ impl Prefix {
     }
 }
 
+impl Drop for Prefix {
+    fn drop(&mut self) {
+        self.branches.drain().for_each(|_| breathe());
+    }
+}
+
 impl Route for Prefix {
     fn describe(&self) -> String {
         if self.skips_routing_prefix { "prefix skip_routing_prefix" } else { "prefix" }.into()
@@ -59,15 +67,16 @@ impl Route for Prefix {
     fn branches(&self) -> Vec<(String, &Rc<Node>)> {
         let labelled =
             self.branches.iter().map(|(prefix, it)| (printable(prefix), &it.branch.child));
-        let mut branches: Vec<_> = labelled.collect();
-        branches.sort_by(|a, b| a.0.cmp(&b.0));
+        let mut branches: Vec<_> = labelled.inspect(|_| breathe()).collect();
+        sys::sort(&mut branches, |it| &it.0);
         branches.push(("otherwise".into(), &self.otherwise.child));
         branches
     }
 
     fn counted_branches(&mut self) -> Vec<&mut Branch> {
-        let mut claims = Vec::from_iter(&mut self.branches);
-        claims.sort_by_cached_key(|(prefix, _)| printable(prefix));
+        let labelled = self.branches.iter_mut().map(|(prefix, it)| (printable(prefix), it));
+        let mut claims = Vec::from_iter(labelled.inspect(|_| breathe()));
+        sys::sort(&mut claims, |it| &it.0);
         claims.into_iter().map(|(_, it)| &mut it.branch).chain([&mut self.otherwise]).collect()
     }
 

@@ -14,6 +14,7 @@ use super::{lease, limit, near};
 use crate::meter::Sampler;
 use crate::pool::{Host, Lookout, Servers};
 use crate::store::Store;
+use crate::turns::Turns;
 
 /// Shared by all the workers of a proxy.
 pub struct ProxyState {
@@ -51,6 +52,7 @@ impl ProxyState {
 pub struct WorkerState {
     pub proxy: Arc<ProxyState>,
     pub servers: RefCell<Servers>,
+    pub turns: Turns,
     pub spares: Spares,
     pub lookout: Rc<Lookout>,
     pub calls: Calls,
@@ -63,7 +65,8 @@ pub struct WorkerState {
 impl WorkerState {
     pub fn new(proxy: Arc<ProxyState>) -> Rc<Self> {
         let (servers, spares, lookout, calls, leases, rechecks, errands) = Default::default();
-        Rc::new(Self { proxy, servers, spares, lookout, calls, leases, rechecks, errands })
+        let turns = Turns::default();
+        Rc::new(Self { proxy, turns, servers, spares, lookout, calls, leases, rechecks, errands })
     }
 
     #[inline]

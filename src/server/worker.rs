@@ -21,6 +21,8 @@ use crate::{buffer, sys};
 
 /// The longest that finished replies wait for the rest of their batch, give or take a tick.
 const BATCH_WAIT: Duration = Duration::from_millis(5);
+/// How often a tree that has been replaced is looked at, until its last request has ended.
+const RETIREMENT: Duration = Duration::from_millis(10);
 /// Spare pipelines that outlast a second of traffic.
 const MOST_SPARES: usize = 128;
 
@@ -45,6 +47,17 @@ pub(super) struct Worker {
     pub batches: Gate,
     tree: RefCell<Rc<Tree>>,
     prepared: RefCell<Option<Rc<Tree>>>,
+}
+
+/// Frees a tree between requests, since a large one takes long.
+fn retire(tree: Rc<Tree>) {
+    spawn_local(async move {
+        while Rc::strong_count(&tree) > 1 {
+            tokio::time::sleep(RETIREMENT).await;
+        }
+        // Without a stack for that, it is freed at once.
+        let _ = sys::in_slices(|| drop(tree)).await;
+    });
 }
 
 impl Worker {
@@ -78,18 +91,20 @@ impl Worker {
         self.proxy.host.meters.count(event);
     }
 
-    /// Builds a generation's tree, to switch to once that is published.
-    pub fn prepare(&self, generation: Arc<Generation>) -> Result<(), String> {
+    /// Builds a generation's tree between requests, to switch to once that is published.
+    pub async fn prepare(&self, generation: Arc<Generation>) -> Result<(), String> {
         let state = self.tree.borrow().worker.clone();
         state.servers.borrow_mut().prune();
-        self.prepared.replace(Some(Tree::new(generation, state)?));
+        let built = sys::in_slices(|| Tree::new(generation, state)).await;
+        let tree = built.map_err(|error| format!("cannot build the routes: {error}"))??;
+        self.prepared.replace(Some(tree));
         Ok(())
     }
 
     /// The prepared generation has been published, or never will be.
     pub fn settle(&self) {
         self.tree();
-        self.prepared.take();
+        self.prepared.take().into_iter().for_each(retire);
         // So that a stalled one moves to the new tree too.
         self.wake_clients();
     }
@@ -118,7 +133,7 @@ impl Worker {
         let is_published =
             |tree: &mut Rc<Tree>| Arc::ptr_eq(&tree.generation, &self.proxy.current.load());
         if let Some(tree) = self.prepared.borrow_mut().take_if(is_published) {
-            self.tree.replace(tree);
+            retire(self.tree.replace(tree));
         }
     }
 

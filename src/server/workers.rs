@@ -13,6 +13,7 @@ use super::udp;
 use super::worker::Worker;
 use crate::generation::{Generation, Proxy};
 use crate::net::Address;
+use crate::sys;
 
 type Done = oneshot::Sender<Result<(), String>>;
 
@@ -56,18 +57,28 @@ impl Job {
                 .event_interval(4096)
                 .build_local(Default::default());
             match runtime {
-                Ok(runtime) => runtime.block_on(self.run()),
+                Ok(runtime) => runtime.block_on(self.work(true)),
                 Err(error) => _ = self.started.send(Err(cannot_start(error))),
             }
         };
         thread.stack_size(8 << 20).spawn(run).map(drop)
     }
 
+    /// Runs it beside the other tasks of the calling thread.
+    #[cfg(test)]
+    pub async fn run(self) {
+        self.work(false).await;
+    }
+
     /// Obeys orders until [`Workers`] is dropped.
-    pub async fn run(mut self) {
+    async fn work(mut self, has_own_thread: bool) {
         let worker = Worker::start(self.proxy);
         let _ = self.started.send(worker.as_ref().map(drop).map_err(String::clone));
         let Ok(worker) = worker else { return };
+        // Functions take turns by the thread's CPU time, which no simulation could repeat.
+        if has_own_thread {
+            spawn_local(worker.tree().worker.turns.scripts.clone().deal(sys::tick()));
+        }
         while let Some(order) = self.orders.recv().await {
             obey(&worker, order);
         }
@@ -82,7 +93,10 @@ fn obey(worker: &Rc<Worker>, order: Order) {
         Order::ServeUdp(socket, address, end) => {
             _ = spawn_local(udp::serve(worker.clone(), socket, address, end))
         }
-        Order::Prepare(generation, done) => _ = done.send(worker.prepare(generation)),
+        Order::Prepare(generation, done) => {
+            let worker = worker.clone();
+            spawn_local(async move { done.send(worker.prepare(generation).await) });
+        }
         Order::Settle => worker.settle(),
         Order::Stop => worker.stop(),
     }

@@ -4,6 +4,7 @@
 //! worker's build of its tree. Only then is the generation published.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use sd_notify::NotifyState;
 use tokio::task::{spawn_blocking, spawn_local};
@@ -21,6 +22,17 @@ async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, String> + Send + 'static,
 ) -> Result<T, String> {
     spawn_blocking(work).await.unwrap_or_else(|error| Err(error.to_string()))
+}
+
+/// Frees a generation, and perhaps a large store with it, on a thread that no client waits for.
+async fn free(generation: Arc<Generation>) {
+    while Arc::strong_count(&generation) > 1 {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    spawn_blocking(|| {
+        drop(generation);
+        sys::give_back();
+    });
 }
 
 fn shares_port(a: &Address, b: &Address) -> bool {
@@ -108,8 +120,7 @@ impl Supervisor {
             stores::discard_removed(&previous, &generation);
             self.listen(&generation, bound);
         }
-        drop(previous);
-        sys::give_back();
+        spawn_local(free(if replaced.is_ok() { previous } else { generation }));
         replaced
     }
 

@@ -7,10 +7,10 @@ use crate::rig::*;
 
 /// A module may import only those after it.
 const ORDER: &str = "simulation cli supervisor admin server report generation config lua route pool meter \
-    store protocol buffer typed units logging net gate clock sys";
+    store protocol buffer typed units logging net gate turns clock sys";
 
 /// Each `static` is shared by all the proxies in a process, so each needs a reason.
-const STATICS: [&str; 6] = [
+const STATICS: [&str; 7] = [
     // The budget is for the process's memory, and a buffer is freed where no proxy is at hand.
     "buffer/budget.rs LIMIT",
     "buffer/budget.rs USED",
@@ -19,6 +19,8 @@ const STATICS: [&str; 6] = [
     "buffer/mod.rs FREE",
     // There is one log, so one limit for each kind of line.
     "logging.rs ALLOWANCE",
+    // It says which stack the thread is on, and is unset whenever another task runs.
+    "sys/slices.rs RUNNING",
 ];
 
 /// The Rust files in a folder and below it, but for tests.

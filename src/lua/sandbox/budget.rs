@@ -4,29 +4,32 @@
 //! Once a meter is `Stopped` it stays so: every later check fails, and so does the call, whatever
 //! the script did with the error. Calls inside one another share a stopwatch, which counts CPU
 //! time. Collecting garbage is excused, since any earlier call may have made it.
+//!
+//! A call runs with no hook and no look at the clock until the [alarm](Alarm) rings in it. From then
+//! on it is timed, and checked at each ring and every few instructions.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use mlua::{Error, HookTriggers, Lua, Result, Table, Value, VmState, WeakLua};
+use mlua::{
+    Error, FromLuaMulti, HookTriggers, IntoLuaMulti, Lua, Result, Table, Thread, Value, VmState,
+    WeakLua,
+};
 
 use super::Limits;
 use super::collector::Collector;
 use super::describe::{Located, describe, lost_its_place, place_of};
 use super::stopwatch::{GRAIN, Stopwatch};
+use crate::sys::{self, Alarm, Bell};
 
-/// Instructions between looks at the clock. Any one of them may copy a large string.
-const HOOK_INTERVAL: u32 = 256;
-/// Once this much collecting is excused, the rest counts. Near the memory limit, an endless loop
-/// would otherwise collect for minutes.
-const MOST_EXCUSED: Duration = Duration::from_secs(1);
-/// A collection that Lua forces cannot be timed apart from the script around it, so both are
-/// excused, but only this often.
-const MOST_FORCED: u32 = 4;
+/// Instructions between looks at the clock, once the alarm has rung in a call.
+const HOOK_INTERVAL: u16 = 256;
+/// A call collects garbage for this long, or for a quarter of its limit, and leaves the rest to others.
+const MOST_EXCUSED: Duration = Duration::from_millis(8);
 
 #[derive(Clone, Copy)]
 enum Meter {
@@ -44,7 +47,8 @@ struct Account {
     /// The stopwatch's latest reading.
     reading: Duration,
     excused: Duration,
-    forced: u32,
+    /// One whole collection is excused, however long it takes.
+    has_filled_heap: bool,
 }
 
 /// Runs calls into one state under its limits. Does not keep the state alive.
@@ -57,6 +61,8 @@ struct Shared {
     /// Raised for the length of a load.
     time: Cell<Duration>,
     meter: Cell<Meter>,
+    bell: Rc<Bell>,
+    has_stopped: Cell<bool>,
     stopwatch: Stopwatch,
     account: Cell<Account>,
     collector: Collector,
@@ -71,7 +77,8 @@ struct Shared {
 }
 
 impl Budget {
-    pub(super) fn install(lua: &Lua, limits: Limits) -> Result<Budget> {
+    /// The limit on time holds while the alarm is kept.
+    pub(super) fn install(lua: &Lua, limits: Limits) -> Result<(Budget, Alarm)> {
         let metatables = lua.create_table()?;
         metatables.set_metatable(Some(lua.create_table_from([("__mode", "k")])?))?;
         let budget = Budget(Rc::new(Shared {
@@ -79,6 +86,8 @@ impl Budget {
             memory: limits.memory,
             time: Cell::new(limits.time),
             meter: Cell::new(Meter::Idle),
+            bell: Rc::default(),
+            has_stopped: Cell::default(),
             stopwatch: Stopwatch::default(),
             account: Cell::default(),
             collector: Collector::install(lua, limits.memory)?,
@@ -88,46 +97,84 @@ impl Budget {
             metatables,
         }));
         let hooked = budget.clone();
-        let triggers = HookTriggers::new().every_nth_instruction(HOOK_INTERVAL);
-        lua.set_global_hook(triggers, move |lua, _| hooked.check(lua).map(|()| VmState::Continue))?;
-        Ok(budget)
+        // A coroutine is born with this hook, and keeps it until the alarm has watched it once.
+        let triggers = HookTriggers::new().every_nth_instruction(HOOK_INTERVAL.into());
+        lua.set_global_hook(triggers, move |lua, _| hooked.hook(lua).map(|()| VmState::Continue))?;
+        let alarm = Alarm::start(lua, budget.0.bell.clone())
+            .map_err(|error| Error::runtime(format!("cannot start the script's timer: {error}")))?;
+        Ok((budget, alarm))
+    }
+
+    fn hook(&self, lua: &Lua) -> Result<()> {
+        self.0.bell.hook_every(HOOK_INTERVAL);
+        if !self.0.stopwatch.is_started() {
+            // One slow instruction may have taken several rings.
+            self.0.stopwatch.start_exactly(sys::tick() * self.rings().saturating_sub(1));
+            if matches!(self.0.meter.get(), Meter::Armed) {
+                self.begin(Duration::ZERO);
+            }
+        }
+        self.check(lua)
+    }
+
+    /// How often the alarm has rung in the latest `run` or `resume`.
+    #[inline]
+    pub fn rings(&self) -> u32 {
+        self.0.bell.rings()
+    }
+
+    /// After a call that was stopped, collects what it left due, with pauses for other clients.
+    /// Garbage would otherwise pile up from call to call, until Lua had to collect it all at once.
+    pub async fn clean_up(&self) {
+        while self.0.has_stopped.get() && self.collect_some() {
+            tokio::task::yield_now().await;
+        }
+        self.0.has_stopped.set(false);
+    }
+
+    /// Returns whether any collecting was due.
+    #[inline]
+    fn collect_some(&self) -> bool {
+        let lua = self.0.lua.try_upgrade().filter(|lua| self.0.collector.is_due(lua));
+        lua.map(|lua| self.0.collector.step(&lua)).is_some()
+    }
+
+    /// Resumes a coroutine within the alarm's reach. For use inside `run_async`.
+    #[inline]
+    pub fn resume<R: FromLuaMulti>(&self, thread: &Thread, with: impl IntoLuaMulti) -> Result<R> {
+        self.0.bell.watch(Some(thread), || thread.resume(with))
     }
 
     /// Runs one synchronous call under a fresh time limit.
     #[inline]
     pub fn run<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let outer = self.enter();
-        let result = call();
+        let result = self.0.bell.watch(None, call);
         self.settle(self.0.meter.replace(outer), result)
     }
 
-    /// Runs a `call_async` future under one time limit, counting only the time inside its polls.
+    /// Runs a future that resumes coroutines under one time limit, counting only the time inside its polls.
     pub async fn run_async<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let mut guard = MeteredDrop { budget: self, call: pin!(Some(call)) };
-        let mut spent = Duration::ZERO;
+        let (mut call, mut spent) = (pin!(call), Duration::ZERO);
         poll_fn(|context| {
-            let call = guard.call.as_mut().as_pin_mut().expect("emptied only on drop");
-            let Some(lua) = self.0.lua.try_upgrade() else { return call.poll(context) };
             let outer = self.enter();
-            if spent >= GRAIN && matches!(outer, Meter::Idle) {
-                self.0.stopwatch.start_exactly();
+            if !spent.is_zero() && matches!(outer, Meter::Idle) {
+                self.0.stopwatch.start_exactly(Duration::ZERO);
             }
-            // Each coroutine counts its own instructions, so a short one never meets the hook.
-            self.tidy(&lua);
-            let began = self.charged(&lua);
+            let began = self.charged_if_timed();
             let mut deadline = (began + self.0.time.get()).saturating_sub(spent);
             // A call that another is waiting on runs on that one's time too.
             if let Meter::Running(outer) = outer {
                 deadline = deadline.min(outer);
             }
             self.0.meter.set(Meter::Running(deadline));
-            let poll = call.poll(context);
+            let poll = call.as_mut().poll(context);
             match (poll, self.0.meter.replace(outer)) {
                 (Poll::Ready(result), meter) => Poll::Ready(self.settle(meter, result)),
                 (Poll::Pending, Meter::Stopped) => Poll::Ready(Err(self.stopped())),
                 (Poll::Pending, _) => {
-                    // The hook's count carries over polls, so it will fire and name the line.
-                    spent += self.charged(&lua).saturating_sub(began);
+                    // The alarm will ring in a later poll, and the hook then names the line.
+                    spent += self.charged_if_timed().saturating_sub(began);
                     Poll::Pending
                 }
             }
@@ -144,7 +191,10 @@ impl Budget {
     ) -> Result<T> {
         self.0.file.replace(file.to_owned());
         let usual = self.0.time.replace(self.0.time.get().max(least));
-        let result = self.run(call);
+        let result = self.run(|| {
+            self.0.bell.hook_every(HOOK_INTERVAL);
+            call()
+        });
         self.0.time.set(usual);
         result
     }
@@ -154,41 +204,65 @@ impl Budget {
     fn enter(&self) -> Meter {
         let outer = self.0.meter.replace(Meter::Armed);
         if matches!(outer, Meter::Idle) {
+            // Quick calls meet no hook, so their garbage is collected here.
+            self.collect_some();
             self.0.stopwatch.reset();
             self.0.account.take();
         }
         outer
     }
 
+    fn begin(&self, charged: Duration) {
+        self.0.hungry_place.take();
+        self.0.meter.set(Meter::Running(charged + self.0.time.get()));
+    }
+
+    /// As `charged`, but does not start the stopwatch.
+    #[inline]
+    fn charged_if_timed(&self) -> Duration {
+        let lua = self.0.stopwatch.is_started().then(|| self.0.lua.try_upgrade()).flatten();
+        lua.map_or(Duration::ZERO, |lua| self.charged(&lua))
+    }
+
+    fn may_collect(&self, account: &Account) -> bool {
+        account.excused < MOST_EXCUSED.max(self.0.time.get() / 4)
+    }
+
     /// The time so far, less what is excused.
     fn charged(&self, lua: &Lua) -> Duration {
         let (mut account, reading) = (self.0.account.get(), self.0.stopwatch.read());
         let stretch = reading.saturating_sub(account.reading);
+        // A collection that Lua forces cannot be timed apart from the script around it.
         if stretch > GRAIN
-            && account.forced < MOST_FORCED
-            && account.excused < MOST_EXCUSED
+            && (!account.has_filled_heap || self.may_collect(&account))
             && self.0.collector.was_forced(lua)
         {
-            account.forced += 1;
+            account.has_filled_heap = true;
             account.excused += stretch;
         }
         self.0.account.set(Account { reading, ..account });
         reading.saturating_sub(account.excused)
     }
 
-    fn excuse(&self, lua: &Lua, collect: fn(&Collector, &Lua)) {
+    /// Collects all garbage, or else takes a few steps.
+    fn excuse(&self, lua: &Lua, is_whole: bool) {
         self.charged(lua);
-        collect(&self.0.collector, lua);
+        if is_whole {
+            self.0.collector.collect_all(lua)
+        } else {
+            self.0.collector.step(lua)
+        }
         let (mut account, reading) = (self.0.account.get(), self.0.stopwatch.read());
-        if account.excused < MOST_EXCUSED {
+        if self.may_collect(&account) || !account.has_filled_heap {
+            account.has_filled_heap |= is_whole;
             account.excused += reading.saturating_sub(account.reading);
         }
         self.0.account.set(Account { reading, ..account });
     }
 
     fn tidy(&self, lua: &Lua) {
-        if self.0.collector.is_due(lua) {
-            self.excuse(lua, Collector::step);
+        if self.0.collector.is_due(lua) && self.may_collect(&self.0.account.get()) {
+            self.excuse(lua, false);
         }
     }
 
@@ -197,7 +271,7 @@ impl Budget {
     pub(super) fn make_room(&self, lua: &Lua, len: usize) -> Result<()> {
         self.check(lua)?;
         if len > self.0.memory.saturating_sub(lua.used_memory()) / 2 {
-            self.excuse(lua, Collector::collect_all);
+            self.excuse(lua, true);
         }
         Ok(())
     }
@@ -212,18 +286,20 @@ impl Budget {
 
     /// Fails if the call in progress has to stop.
     pub(super) fn check(&self, lua: &Lua) -> Result<()> {
+        // A worker serves its clients while it loads a script, and that time is not the script's.
+        sys::breathe();
+        if let (away, Meter::Running(deadline)) = (sys::take_time_away(), self.0.meter.get()) {
+            self.0.meter.set(Meter::Running(deadline + away));
+        }
         let time = self.0.time.get();
         match self.0.meter.get() {
             Meter::Idle => return Ok(()),
-            Meter::Armed => {
-                self.0.hungry_place.take();
-                self.0.meter.set(Meter::Running(self.charged(lua) + time));
-            }
+            Meter::Armed => self.begin(self.charged(lua)),
             Meter::Running(deadline) if self.charged(lua) > deadline => {
                 return Err(self.stop(lua, &format!("time budget of {time:?} exceeded")));
             }
             Meter::Running(_) if lua.used_memory() > self.0.memory / 4 => {
-                self.0.hungry_place.set(script_place(lua));
+                self.0.hungry_place.set(script_place(lua).or(self.0.hungry_place.take()));
             }
             Meter::Running(_) => {}
             Meter::Stopped => {
@@ -252,6 +328,7 @@ impl Budget {
 
     fn stop(&self, lua: &Lua, cause: &str) -> Error {
         self.blame(script_place(lua), cause);
+        self.0.has_stopped.set(true);
         if !matches!(self.0.meter.get(), Meter::Idle) {
             self.0.meter.set(Meter::Stopped);
         }
@@ -294,7 +371,7 @@ impl Budget {
     /// A full heap leaves no room even to report the error.
     fn collect(&self) {
         if let Some(lua) = self.0.lua.try_upgrade() {
-            self.excuse(&lua, Collector::collect_all);
+            self.excuse(&lua, true);
         }
     }
 
@@ -310,20 +387,6 @@ impl Budget {
     #[cold]
     fn stopped(&self) -> Error {
         Error::external(Located(self.0.verdict.borrow().clone()))
-    }
-}
-
-/// Dropping a suspended call unwinds its coroutine, which can run script code.
-struct MeteredDrop<'a, F> {
-    budget: &'a Budget,
-    call: Pin<&'a mut Option<F>>,
-}
-
-impl<F> Drop for MeteredDrop<'_, F> {
-    fn drop(&mut self) {
-        let outer = self.budget.enter();
-        self.call.set(None);
-        self.budget.0.meter.set(outer);
     }
 }
 

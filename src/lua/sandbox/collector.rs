@@ -9,8 +9,10 @@ use mlua::{Lua, Result, Table};
 
 /// Bytes allocated for each step of a cycle, as in Lua's own pacing.
 const STEP: usize = 8 << 10;
+/// A step can take a millisecond. Those that are still due are left for the next time.
+const MOST_STEPS: usize = 4;
 /// Keeps a small heap from being collected all the time.
-const LEAST_PAUSE: usize = 256 << 10;
+const LEAST_PAUSE: usize = 64 << 10;
 
 pub(super) struct Collector {
     limit: usize,
@@ -30,18 +32,20 @@ impl Collector {
         Ok(collector)
     }
 
+    #[inline]
     pub fn is_due(&self, lua: &Lua) -> bool {
         lua.used_memory() >= self.due_at.get()
     }
 
-    /// Does the steps that are due.
+    /// Does some of the steps that are due.
     pub fn step(&self, lua: &Lua) {
         let steps = 1 + lua.used_memory().saturating_sub(self.due_at.get()) / STEP;
+        let steps = steps.min(MOST_STEPS);
         // Only a finalizer could fail, and scripts have none.
         if (0..steps).any(|_| lua.gc_step().unwrap_or(true)) {
             return self.pause(lua);
         }
-        self.due_at.set(lua.used_memory() + STEP);
+        self.due_at.set((self.due_at.get() + steps * STEP).min(lua.used_memory() + STEP));
         self.set_canary(lua);
     }
 

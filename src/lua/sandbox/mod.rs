@@ -20,12 +20,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::time::Duration;
 
-use mlua::chunk::ChunkMode;
 use mlua::{Error, Function, Lua, LuaOptions, Result, StdLib, Table, Value};
 
 pub use budget::Budget;
 pub use describe::describe;
 use misspelt::Chunk;
+
+use crate::sys::{self, Alarm};
 
 /// Loading builds tables that no request would, so it gets at least this long.
 const LOAD_TIME: Duration = Duration::from_secs(2);
@@ -44,6 +45,7 @@ pub struct Sandbox {
     /// Globals set here are visible to scripts from the next `load` on.
     pub lua: Lua,
     budget: Budget,
+    _alarm: Alarm,
     environment: Table,
     /// The prelude's switch for deterministic behaviour.
     set_loading: Function,
@@ -65,14 +67,14 @@ impl Sandbox {
         let libraries =
             StdLib::COROUTINE | StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::UTF8;
         let lua = Lua::new_with(libraries, LuaOptions::default())?;
-        let budget = Budget::install(&lua, limits)?;
+        let (budget, _alarm) = Budget::install(&lua, limits)?;
         let set_loading = library::install(&lua, &budget)?;
         let environment = lua.create_table()?;
         let (loading, chunks) = (Loading::default(), Chunks::default());
         lua.globals().set("require", require(&lua, &environment, &loading, &chunks, modules)?)?;
         // mlua takes zero to mean no limit.
         lua.set_memory_limit(limits.memory.max(1))?;
-        Ok(Sandbox { lua, budget, environment, set_loading, loading, chunks })
+        Ok(Sandbox { lua, budget, _alarm, environment, set_loading, loading, chunks })
     }
 
     /// Runs a chunk of source text and returns its first result.
@@ -99,12 +101,31 @@ impl Sandbox {
         self.budget.clone()
     }
 
+    pub fn memory(&self) -> usize {
+        self.budget.memory()
+    }
+
     fn share_globals(&self) -> Result<()> {
         self.lua
             .globals()
             .for_each(|name: Value, value: Value| self.environment.raw_set(name, value))?;
         self.environment.raw_set("coroutine", Value::Nil)?;
         self.environment.raw_set("_G", &self.environment)
+    }
+}
+
+impl Drop for Sandbox {
+    /// Closing a state frees all of it at once, so sliced work collects what it can in steps first.
+    fn drop(&mut self) {
+        if !sys::is_sliced() || self.environment.clear().and(self.lua.globals().clear()).is_err() {
+            return;
+        }
+        // One cycle may be under way. The next frees the routes, and the third their functions.
+        for _ in 0..3 {
+            while !self.lua.gc_step().unwrap_or(true) {
+                sys::breathe();
+            }
+        }
     }
 }
 
@@ -124,11 +145,8 @@ fn execute(
     if chunks.borrow().iter().all(|chunk| chunk.file != file) {
         chunks.borrow_mut().push(Chunk { file: file.into(), source: source.into() });
     }
-    lua.load(source)
-        .set_name(format!("@{file}"))
-        .set_mode(ChunkMode::Text)
-        .set_environment(environment.clone())
-        .call(())
+    sys::lua::compile(lua, &format!("@{file}"), source, environment)
+        .and_then(|chunk| chunk.call(()))
         .map_err(|error| describe::with_lookalike(error, source))
 }
 

@@ -1,7 +1,7 @@
 -- Removes the unsafe parts of the standard library and guards the rest.
 --
--- No hook fires inside a C function, so each call that reaches one is small, or is linear in
--- memory and follows a look at the clock. The guards use only locals, which scripts cannot change.
+-- No hook fires inside a C function, so each call that reaches one is small, or goes through memory
+-- once and quickly. Slower ones work in pieces. The guards use only locals, which scripts cannot change.
 -- Arguments of a wrong type go on to the C function, for its usual message.
 -- luacheck: std lua54, globals string table math utf8 pairs pcall xpcall setmetatable
 
@@ -13,6 +13,8 @@ local tointeger, maxinteger = math.tointeger, math.maxinteger
 
 -- Bytes or elements that a C function may go through between looks at the clock.
 local SMALL = 1024
+-- Bytes or elements that a slow one is given at a time.
+local PIECE = 8192
 
 for _, name in ipairs { "collectgarbage", "dofile", "load", "loadfile", "print", "warn" } do
   _G[name] = nil
@@ -83,6 +85,36 @@ end
 gsub, table.concat = retrying("gsub", gsub), retrying("concat", table.concat)
 string.format, string.pack = retrying("format", string.format), retrying("pack", string.pack)
 string.char, utf8.char = retrying("char", string.char), retrying("char", utf8.char)
+
+local byte, concat, format, sub, unpack = string.byte, table.concat, string.format, string.sub, table.unpack
+
+local function quoted(s)
+  local pieces, from = {}, 1
+  while from <= #s do
+    -- How a control character is written depends on whether a digit follows.
+    local upto = from + PIECE
+    local following = byte(s, upto + 1) or 0
+    if following >= 48 and following <= 57 then upto = upto + 1 end
+    pieces[#pieces + 1] = sub(format("%q", sub(s, from, upto)), from == 1 and 1 or 2, upto < #s and -2 or -1)
+    from = upto + 1
+  end
+  return concat(pieces)
+end
+
+-- `%q` takes up to 100 ms a megabyte, so a long string is quoted in pieces and passed to `%s`.
+function string.format(template, ...)
+  if type(template) ~= "string" or not find(template, "%q", 1, true) then return format(template, ...) end
+  local values, index = { ... }, 0
+  template = raw_gsub(template, "%%[-+ #%d.]*(.?)()", function(conversion, after)
+    if conversion == "%" then return end
+    index = index + 1
+    local value = values[index]
+    if conversion ~= "q" or byte(template, after - 2) ~= 37 or type(value) ~= "string" or #value <= PIECE then return end
+    values[index] = quoted(value)
+    return "%s"
+  end)
+  return format(template, unpack(values, 1, select("#", ...)))
+end
 
 -- The string that a C function would see, or nil if it would refuse the value.
 local function text(value)
@@ -181,18 +213,17 @@ function string.rep(s, n, separator)
     if size == 0 then return "" end
     if size > host.memory then host.out_of_memory() end
     if size > SMALL then make_room(size) end
+    -- The library copies once for each repeat, however short the string is.
+    if count > 8 * PIECE then
+      local blocks = (count - 1) // PIECE
+      return rep(rep(piece .. glue, PIECE), blocks) .. rep(piece, count - blocks * PIECE, glue)
+    end
   end
   return rep(s, n, separator)
 end
 
--- These go through their first argument a byte at a time.
+-- These build a string as long as their argument.
 local lower, upper, reverse = string.lower, string.upper, string.reverse
-local len, offset, codepoint = utf8.len, utf8.offset, utf8.codepoint
-
-local function metered(s)
-  if type(s) == "string" and #s > SMALL then check() end
-  return s
-end
 
 local function copied(s)
   if type(s) == "string" and #s > SMALL then make_room(#s) end
@@ -202,9 +233,6 @@ end
 function string.lower(s) return lower(copied(s)) end
 function string.upper(s) return upper(copied(s)) end
 function string.reverse(s) return reverse(copied(s)) end
-function utf8.len(s, ...) return len(metered(s), ...) end
-function utf8.offset(s, ...) return offset(metered(s), ...) end
-function utf8.codepoint(s, ...) return codepoint(metered(s), ...) end
 
 -- A method's subject is known to be a string, which saves the type tests on the commonest calls.
 local methods = {}
@@ -225,7 +253,7 @@ getmetatable("").__metatable = false
 
 -- Tables. A length proves nothing: __len can lie, and a sparse table can have a huge border.
 
-local concat, move, sort, unpack = table.concat, table.move, table.sort, table.unpack
+local move, sort = table.move, table.sort
 
 local function guarded_move(source, first, last, to, target)
   local from, upto, at = tointeger(first), tointeger(last), tointeger(to)
@@ -288,15 +316,13 @@ function table.concat(list, separator, first, last)
   if not (from and upto) then return concat(list, separator, first, last) end
   -- A plain table ends at its first hole; one with __index may never.
   if getmetatable(list) ~= nil then list = guarded_move(list, from, upto, from, {}) end
-  if upto - 0.0 - from > SMALL then check() end
-  return concat(list, separator, from, upto)
-end
-
--- Lua's stack size bounds the range.
-function table.unpack(list, first, last)
-  if last == nil then last = #list end
-  if first ~= nil or last ~= tointeger(last) or last > SMALL then check() end
-  return unpack(list, first, last)
+  if upto - 0.0 - from <= PIECE then return concat(list, separator, from, upto) end
+  -- Writing out a number is slow.
+  local pieces = {}
+  for start = from, upto, PIECE do
+    pieces[#pieces + 1] = concat(list, separator, start, upto - 0.0 - start < PIECE and upto or start + PIECE - 1)
+  end
+  return concat(pieces, separator)
 end
 
 local function ascending(a, b)

@@ -28,6 +28,11 @@ impl Stopwatch {
         self.0.set(None);
     }
 
+    #[inline]
+    pub fn is_started(&self) -> bool {
+        self.0.get().is_some()
+    }
+
     /// A first lap that outlasts the grain counts as one grain, since nothing says how much of it
     /// the thread ran.
     pub fn read(&self) -> Duration {
@@ -43,13 +48,9 @@ impl Stopwatch {
         reading
     }
 
-    /// Starts it with a system call, so that the first lap counts in full.
-    pub fn start_exactly(&self) {
-        self.0.set(Some(Lap {
-            reading: Duration::ZERO,
-            wall: Instant::now(),
-            cpu: Some(cpu_time()),
-        }));
+    /// Starts it at `reading` with a system call, so that the first lap counts in full.
+    pub fn start_exactly(&self, reading: Duration) {
+        self.0.set(Some(Lap { reading, wall: Instant::now(), cpu: Some(cpu_time()) }));
     }
 }
 

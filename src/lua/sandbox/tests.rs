@@ -149,6 +149,40 @@ fn library_calls_cannot_hang() {
     );
 }
 
+/// A hook that only counted instructions would let dozens of these run.
+#[test]
+fn the_clock_is_read_after_each_slow_instruction() {
+    for slow in ["local _ = big < big", "local _ = ('%q'):format(big)"] {
+        let sandbox = sandbox(TINY);
+        sandbox.load("t.lua", b"big = ('\\0'):rep(2e6)").unwrap();
+        let call =
+            function(&sandbox, &format!("runs = 0 while true do {slow} runs = runs + 1 end"));
+        let (budget, thread) = (sandbox.budget(), sandbox.lua.create_thread(call.clone()).unwrap());
+        let resume = || finish(budget.run_async(async { budget.resume::<()>(&thread, ()) }));
+        for run in [&resume as &dyn Fn() -> _, &|| budget.run(|| call.call(()))] {
+            assert!(describe(&run().unwrap_err()).contains("time budget"));
+            let runs: u32 = sandbox.environment.get("runs").unwrap();
+            assert!(runs <= 4 && budget.rings() > 0, "{slow}: {runs}");
+        }
+    }
+}
+
+#[test]
+fn work_in_pieces_gives_what_the_library_does() {
+    let (ours, theirs) = (sandbox(AMPLE), Lua::new());
+    for source in [
+        "('%q'):format(('\\0' .. '1\\r\\n\"\\1\\1'):rep(2e4))",
+        "('%% %5s %q %d %q'):format('a', ('\\1' .. '23'):rep(8193), 7, 1.5)",
+        "('ab'):rep(65537, '-') .. ('c'):rep(9 * 8192) .. (''):rep(1e5, 'x')",
+        "table.concat({ ('abc'):rep(1e4):byte(1, -1) }, ',', 2, 16386)",
+    ] {
+        let source = format!("return {source}");
+        let made = ours.load("t.lua", source.as_bytes()).unwrap();
+        let expected: mlua::LuaString = theirs.load(&source).eval().unwrap();
+        assert!(*made.as_string().unwrap().as_bytes() == *expected.as_bytes(), "{source}");
+    }
+}
+
 #[test]
 fn guarded_functions_work_as_usual() {
     passes(

@@ -1,7 +1,5 @@
-//! The program's only `unsafe` code: an append, and three hints to the processor and the allocator,
-//! which do nothing on a platform that lacks them.
-
-#![allow(unsafe_code)]
+//! An append, and three hints to the processor and the allocator, which do nothing on a platform that
+//! lacks them.
 
 /// Appends if there is room, and returns whether there was. Unlike `extend_from_slice` it is sure
 /// to be inlined, so that a few constant bytes cost one store and not two calls.
