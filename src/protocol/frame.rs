@@ -138,6 +138,21 @@ impl Parser {
         matches!(self.state, State::Keys { .. })
     }
 
+    /// Roughly how many requests the input holds, from a quick look at its start.
+    pub fn guess_requests(&self, input: &[u8]) -> usize {
+        let start = &input[..input.len().min(1024)];
+        let count = |byte, text| memchr::memchr_iter(byte, text).count();
+        let line = &start[..memchr::memchr(b'\n', start).unwrap_or(start.len())];
+        let guess = match start.first() {
+            None => return 0,
+            Some(&binary::REQUEST) => start.len() / 64,
+            // A value takes a line of its own.
+            Some(&first) if first != b'g' && !self.is_mid_command() => count(b'\n', start) / 2,
+            Some(_) => count(b' ', line) + count(b'\n', start).saturating_sub(1),
+        };
+        guess.max(1)
+    }
+
     /// Refuses the incomplete frame, for which there is no memory.
     pub fn starve(&mut self) {
         (self.starved, self.wanted) = (true, 0);

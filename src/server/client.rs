@@ -11,20 +11,23 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::deadlines::{Deadlines, Parts};
-use super::direct;
-use super::pipeline::{FIRST_WINDOW, Pipeline, Turn};
+use super::pipeline::{FEW, FIRST_WINDOW, Pipeline, Turn};
 use super::session::{Pause, Phase, Session};
 use super::socket::Socket;
 use super::worker::Worker;
+use super::{direct, pace};
 use crate::clock::Time;
 use crate::config::Listener;
 use crate::generation::Tree;
 use crate::net::Stream;
 use crate::protocol::Renderer;
 use crate::route::Origin;
+use crate::turns::wake_after_look;
 
 /// How many times a client may go round before the others get their turn.
 const MOST_ROUNDS: usize = 16;
+/// A poll that moves fewer bytes, in one round and with few requests, is not worth timing.
+const TRIFLE: u64 = 2 << 10;
 /// A stop spares a connection this young: its first request may not have been read yet.
 const YOUTH: Duration = Duration::from_millis(250);
 
@@ -113,16 +116,32 @@ impl Client {
             origin,
             now,
             window,
+            allowed: usize::MAX,
             unwritten,
             waited,
         };
         pipeline.collect(turn);
-        let pause = if is_newest { feed(cx, socket, session, pipeline, turn) } else { Pause::Full };
-        if pipeline.has_backlog() {
+        let unanswered = pace::is_needed(pipeline, turn).then(|| pipeline.running());
+        pipeline.is_in_line = false;
+        let pause = match unanswered {
+            None if is_newest => feed(cx, socket, session, pipeline, turn),
+            _ if is_newest => feed_at_pace(cx, worker, socket, session, pipeline, turn),
+            _ => Pause::Full,
+        };
+        if pipeline.has_backlog() && turn.allowed > 0 {
             if !renderer.is_mid_get() {
                 direct::offer(cx, socket, pipeline, turn);
             }
             pipeline.resume(turn);
+        }
+        if let Some(unanswered) = unanswered {
+            let (running, loan) = (pipeline.running(), &mut pipeline.loan);
+            worker.allowance.settle(
+                loan,
+                pace::size(running, turn),
+                unanswered,
+                running - unanswered,
+            );
         }
         let read_errors_miss = session.listener.read_errors_miss;
         let rendered = pipeline.render(&mut socket.out, renderer, read_errors_miss, turn);
@@ -145,6 +164,25 @@ impl Client {
             Pause::Full => rendered || wrote || (!is_newest && pipeline.is_settled()),
             Pause::Blocked => false,
             Pause::Again => true,
+        }
+    }
+
+    /// Goes round while there is more to do, and charges the time to the heavy lane.
+    #[inline]
+    fn take_turn(&mut self, cx: &mut Context<'_>, pipeline: &mut Pipeline, now: Time) {
+        let (moved, mut charged) = (self.socket.moved(), now);
+        for round in 1.. {
+            let has_more = self.round(cx, pipeline, now);
+            if has_more || round > 1 || pipeline.len() > FEW || self.socket.moved() > moved + TRIFLE
+            {
+                let since = std::mem::replace(&mut charged, self.worker.clock.now());
+                self.worker.heavy.charge(Duration::from_micros(charged.micros_since(since)));
+            }
+            if !has_more {
+                return;
+            } else if round == MOST_ROUNDS || (round > 2 && self.worker.heavy.is_spent()) {
+                return wake_after_look(cx);
+            }
         }
     }
 
@@ -197,6 +235,35 @@ fn feed(
     Pause::Again
 }
 
+/// The same, within what other clients leave to this one.
+#[inline(never)]
+fn feed_at_pace(
+    cx: &mut Context<'_>,
+    worker: &Worker,
+    socket: &mut Socket,
+    session: &mut Session,
+    pipeline: &mut Pipeline,
+    turn: &mut Turn<'_>,
+) -> Pause {
+    // It reads first, to see how much the client wants.
+    turn.allowed = 0;
+    let pause = feed(cx, socket, session, pipeline, turn);
+    let more = if session.is_serving() { session.parser.guess_requests(&socket.input) } else { 0 };
+    if more == 0 && !pipeline.has_backlog() {
+        return pause;
+    }
+    turn.allowed = pace::allowed(worker, pipeline, more, turn, cx.waker());
+    pipeline.is_in_line = turn.allowed == 0;
+    if more == 0 || pipeline.is_in_line {
+        return pause;
+    }
+    match feed(cx, socket, session, pipeline, turn) {
+        // The next round asks for more, or joins a line.
+        Pause::Full if pipeline.len() >= turn.allowed => Pause::Again,
+        pause => pause,
+    }
+}
+
 impl Future for Client {
     type Output = ();
 
@@ -209,17 +276,13 @@ impl Future for Client {
             client.heed_stop(now);
         }
         let mut pipeline = client.pipeline.take().unwrap_or_else(|| client.worker.lend_pipeline());
-        let mut rounds = 0;
-        while client.round(cx, &mut pipeline, now) {
-            rounds += 1;
-            if rounds == MOST_ROUNDS {
-                cx.waker().wake_by_ref();
-                break;
-            }
-        }
+        client.take_turn(cx, &mut pipeline, now);
         client.socket.input.settle();
         let waits = client.socket.lacks_room || pipeline.is_starved() || pipeline.awaits_call();
-        if !client.session.authenticated || client.socket.holds_memory() || waits {
+        // To wait in line is neither to stall nor to starve.
+        let is_excused = pipeline.is_in_line && client.socket.out.is_empty();
+        if !client.session.authenticated || ((client.socket.holds_memory() || waits) && !is_excused)
+        {
             client.mind_deadlines(cx, &mut pipeline, now);
         } else if let Some(deadlines) = &mut client.deadlines {
             deadlines.relax();

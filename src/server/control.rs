@@ -49,7 +49,7 @@ impl Session {
                 let flush = async move {
                     Some(tree.flush(delay, &origin).await).filter(|it| !it.is_ok()).unwrap_or(done)
                 };
-                return pipeline.answer_later(flush, form, turn.now);
+                return pipeline.answer_later(flush, form, turn);
             }
         };
         pipeline.answer(reply, form, turn.now);

@@ -1,12 +1,14 @@
 //! The client side: listeners, workers, connections, and the order of their replies.
 
 pub mod admission;
+mod allowance;
 mod client;
 mod control;
 mod deadlines;
 mod direct;
 mod limits;
 pub mod listener;
+mod pace;
 mod parting;
 mod pipeline;
 mod session;

@@ -139,7 +139,7 @@ impl Session {
             Phase::Draining(Some(command)) => self.control(command.0, command.1, pipeline, turn),
             Phase::Dumping(dump) => match dump.step(&turn.tree.generation) {
                 Some(lines) => {
-                    pipeline.answer_later(lines, Form::default(), turn.now);
+                    pipeline.answer_later(lines, Form::default(), turn);
                     self.phase = Phase::Dumping(dump);
                 }
                 None => pipeline.answer(Reply::text("END\r\n"), Form::default(), turn.now),

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use tokio::task::spawn_local;
 
+use super::allowance::Allowance;
 use super::pipeline::Pipeline;
 use crate::clock::{Clock, Time};
 use crate::gate::Gate;
@@ -17,6 +18,7 @@ use crate::generation::{Generation, Proxy, Tree};
 use crate::meter::tap::Tap;
 use crate::meter::{Event, Stride, Totals};
 use crate::route::WorkerState;
+use crate::turns::Lane;
 use crate::{buffer, sys};
 
 /// The longest that finished replies wait for the rest of their batch, give or take a tick.
@@ -45,6 +47,8 @@ pub(super) struct Worker {
     spare_pipelines: RefCell<Vec<Box<Pipeline>>>,
     /// Where finished replies wait for the rest of their batch.
     pub batches: Gate,
+    pub allowance: Allowance,
+    pub heavy: Rc<Lane>,
     tree: RefCell<Rc<Tree>>,
     prepared: RefCell<Option<Rc<Tree>>>,
 }
@@ -65,6 +69,7 @@ impl Worker {
     pub fn start(proxy: Arc<Proxy>) -> Result<Rc<Self>, String> {
         let generation = proxy.current.load_full();
         let state = WorkerState::new(generation.state.clone());
+        let (light, heavy) = (state.turns.light.clone(), state.turns.heavy.clone());
         let tree = RefCell::new(Tree::new(generation, state)?);
         let seed = proxy.host.random().u64(..);
         let worker = Rc::new(Self {
@@ -79,11 +84,16 @@ impl Worker {
             clients: RefCell::default(),
             spare_pipelines: RefCell::default(),
             batches: Gate::default(),
+            allowance: Allowance::default(),
+            heavy,
             tree,
             prepared: RefCell::default(),
         });
         spawn_local(worker.clone().release_batches());
         spawn_local(worker.clone().tidy());
+        spawn_local(worker.clone().lend_bytes());
+        spawn_local(light.deal());
+        spawn_local(worker.heavy.clone().deal());
         Ok(worker)
     }
 
@@ -152,6 +162,10 @@ impl Worker {
 
     async fn release_batches(self: Rc<Self>) {
         self.batches.open_after(|| tokio::time::sleep(BATCH_WAIT)).await;
+    }
+
+    async fn lend_bytes(self: Rc<Self>) {
+        self.allowance.deal().await;
     }
 
     /// Gives memory back after a burst.

@@ -5,19 +5,19 @@ use std::io::Write;
 use crate::support::{Client, Memcached, Proxy, Signal, addresses, free_port, wait_until};
 use crate::{fake, in_front_of, pool, start};
 
-const SMALL_BUDGET: &str = "buffer_memory = '8MiB'";
+pub const SMALL_BUDGET: &str = "buffer_memory = '8MiB'";
 const BUDGET: f64 = (8 << 20) as f64;
 const NO_MEMORY: &str = "SERVER_ERROR out of buffer memory";
 
 /// Stores `count` values, and returns a get of them all.
-fn wide_get(server: &Memcached, count: usize, len: usize) -> String {
+pub fn wide_get(server: &Memcached, count: usize, len: usize) -> String {
     let (mut client, keys) = (server.client(), (0..count).map(|number| format!(" v{number}")));
     keys.clone().for_each(|key| assert_eq!(client.set(key.trim(), vec![b'x'; len]), "STORED"));
     format!("get{}\r\n", String::from_iter(keys))
 }
 
 /// Clients whose bytes all arrive in one turn of the proxy.
-fn crowd(proxy: &Proxy, count: usize, bytes: &[u8]) -> Vec<Client> {
+pub fn crowd(proxy: &Proxy, count: usize, bytes: &[u8]) -> Vec<Client> {
     let mut clients = Vec::from_iter((0..count).map(|_| proxy.client()));
     clients.iter_mut().for_each(|client| client.expect("", ""));
     proxy.process.freeze();

@@ -13,6 +13,7 @@ use crate::clock::Time;
 use crate::meter::{Meter, Outcome};
 use crate::net::Stream;
 use crate::protocol::{Cause, Decoder, Dialect, Reply, Status};
+use crate::turns::{SLICE, wake_after_look};
 
 /// With this many requests unanswered, the server has work in hand. Further small ones wait for
 /// its answers and then leave together, which saves both sides system calls.
@@ -44,6 +45,8 @@ pub(super) struct Conversation<'a> {
     meter: Arc<Meter>,
     /// The socket did not take all of the last write.
     is_blocked: bool,
+    /// Since when it has read one full block after another.
+    flooded_since: Option<Time>,
 }
 
 impl<'a> Conversation<'a> {
@@ -55,7 +58,8 @@ impl<'a> Conversation<'a> {
             Purpose::Items => link.health.host.meters.servers.get(&link.health.address),
             Purpose::Fleet => Arc::default(),
         };
-        Self { link, stream, input: Input::default(), decoder, deadline, meter, is_blocked: false }
+        let (input, is_blocked, flooded_since) = Default::default();
+        Self { link, stream, input, decoder, deadline, meter, is_blocked, flooded_since }
     }
 
     /// Whether the end of the connection counts against the server.
@@ -105,7 +109,7 @@ impl<'a> Conversation<'a> {
     /// Reads one block at most, so that clients can take their replies before more pile up.
     fn read(&mut self, cx: &mut Context<'_>, queue: &mut Queue, now: Time) -> Result<(), Fault> {
         let health = &self.link.health;
-        let (mut received, mut answered) = (0, 0);
+        let (mut received, mut answered, flooded_since) = (0, 0, self.flooded_since.take());
         while let Poll::Ready(read) =
             self.input.poll_read(cx, &mut self.stream, self.decoder.wanted(), Input::READ_SIZE)
         {
@@ -123,7 +127,12 @@ impl<'a> Conversation<'a> {
                 answered += self.decode(queue, now)?;
             }
             if received >= Input::READ_SIZE {
-                cx.waker().wake_by_ref();
+                self.flooded_since =
+                    Some(flooded_since.unwrap_or(now)).filter(|it| now < *it + SLICE);
+                match self.flooded_since {
+                    Some(_) => cx.waker().wake_by_ref(),
+                    None => wake_after_look(cx),
+                }
                 break;
             }
         }

@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use self::slots::{Slot, Slots, State, Target};
+use super::allowance::Loan;
 use crate::buffer::{self, Charge, Claim, LARGE, TINY};
 use crate::clock::Time;
 use crate::generation::{Proxy, Tree};
@@ -22,6 +23,8 @@ use crate::route::{Origin, Plan, Replay, Walk};
 
 /// Before anything is known of a client's values; enough for a usual multi-key get.
 pub const FIRST_WINDOW: usize = 64;
+/// A client with no more requests than this is light, and needs no turn.
+pub const FEW: usize = 8;
 /// How long a request may wait for buffer memory that nobody is getting.
 pub const MEMORY_PATIENCE: Duration = Duration::from_secs(3);
 /// And how long while others that have waited are getting theirs.
@@ -40,6 +43,8 @@ pub struct Turn<'a> {
     pub now: Time,
     /// How many requests may be in flight, learnt from the sizes of this client's values.
     pub window: &'a mut usize,
+    /// A bound on that for the sake of other clients, which `server::pace` sets.
+    pub allowed: usize,
     /// Bytes of replies that the client has not taken yet.
     pub unwritten: usize,
     /// How long the client has been waiting for buffer memory.
@@ -49,7 +54,7 @@ pub struct Turn<'a> {
 impl Turn<'_> {
     /// The part of `client_bytes` that replies may fill. The rest is for the slack in their blocks.
     #[inline]
-    fn most_bytes(&self) -> usize {
+    pub fn most_bytes(&self) -> usize {
         self.tree.generation.config.limits.client_bytes.bytes() / 4 * 3
     }
 
@@ -73,6 +78,9 @@ pub struct Pipeline {
     pub mailbox: Rc<Mailbox>,
     /// The tree that unfinished requests are on, which a reload does not change under them.
     pub tree: Option<Rc<Tree>>,
+    pub loan: Loan,
+    /// Its client has more to start, and waits for its turn.
+    pub is_in_line: bool,
     slots: Slots,
     charge: Charge,
     /// When the last request to leave came in.
@@ -86,6 +94,21 @@ impl Pipeline {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.slots.is_empty()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// How many requests are with a server or a route.
+    #[inline]
+    pub fn running(&self) -> usize {
+        self.slots.counts().running
+    }
+
+    pub fn has_dropped(&self) -> bool {
+        self.slots.counts().dropped > 0
     }
 
     #[inline]
@@ -139,7 +162,9 @@ impl Pipeline {
     /// Whether another request may start.
     #[inline]
     pub fn has_room(&self, turn: &Turn<'_>) -> bool {
-        !self.is_waiting() && self.may_send(turn, self.slots.len())
+        !self.is_waiting()
+            && self.slots.len() < turn.allowed
+            && self.may_send(turn, self.slots.len())
     }
 
     #[inline]
@@ -185,10 +210,10 @@ impl Pipeline {
         &mut self,
         reply: impl Future<Output = Reply> + 'static,
         form: Form,
-        now: Time,
+        turn: &Turn<'_>,
     ) {
-        let index = self.slots.push(Request::default(), form, now);
-        self.spawn(index, None, reply);
+        let index = self.slots.push(Request::default(), form, turn.now);
+        self.spawn(index, None, turn, reply);
     }
 
     /// Starts a request. Returns false if its server is full, and the mailbox will say when not.

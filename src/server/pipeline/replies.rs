@@ -145,6 +145,10 @@ impl Pipeline {
             limits.client_requests.min(*turn.window + 1)
         };
         if len > TINY || reply.is_failed() {
+            // A value that was skipped tells of the next ones all the same.
+            if let Some(size) = reply.size.filter(|_| reply.failed_by(Cause::Memory)) {
+                *turn.window = (most_bytes / (size as usize).max(1)).clamp(1, *turn.window);
+            }
             return self.keep_if_room(index, reply, may_repeat, turn);
         }
         self.slots.enter(index, State::Done(reply));

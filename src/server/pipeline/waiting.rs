@@ -1,9 +1,11 @@
 //! Requests that wait for their turn or for room, and the calls that are made when it comes.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::rc::Rc;
 
 use super::slots::{Slot, State};
-use super::{Pipeline, Turn};
+use super::{FEW, Pipeline, Turn};
 use crate::buffer::{self, LARGE, TINY, footprint};
 use crate::protocol::{Cause, Reply};
 use crate::route::{Context, Journey, Node, Replay};
@@ -76,7 +78,10 @@ impl Pipeline {
     pub(super) fn resume_at(&mut self, index: usize, turn: &mut Turn<'_>) {
         let holds_value = matches!(self.slots[index].state(), State::Queued { replay: Some(it), .. }
             if it.awaited.is_some() || it.reply.len() > TINY);
-        if !turn.tree.worker.calls.admit(index == 0 || holds_value) || self.must_wait(index) {
+        let is_urgent = index == 0 || holds_value;
+        let has_room = turn.tree.worker.calls.admit(is_urgent)
+            && (is_urgent || !turn.tree.routes.is_crowded());
+        if !has_room || self.must_wait(index) {
             return;
         }
         let State::Queued { route, mut replay } = self.slots.leave(index) else { return };
@@ -99,7 +104,7 @@ impl Pipeline {
         let can_read_again = request.command.retrieves() && request.is_repeatable();
         journey.claim.set(can_read_again.then(|| turn.claim(index)));
         tree.worker.calls.spawned();
-        self.spawn(index, Some(journey), async move {
+        self.spawn(index, Some(journey), turn, async move {
             tree.worker.calls.started();
             let reply = match overtaken {
                 None => route.call(&request, &context).await,
@@ -121,10 +126,18 @@ impl Pipeline {
         &mut self,
         index: usize,
         journey: Option<Rc<Journey>>,
+        turn: &Turn<'_>,
         reply: impl Future<Output = Reply> + 'static,
     ) {
         let (mailbox, number) = (self.mailbox.clone(), self.slots.number(index));
         self.slots.enter(index, State::Called(journey));
-        tokio::task::spawn_local(async move { mailbox.post(number, reply.await) });
+        let (turns, client) = (&turn.tree.worker.turns, turn.origin.client);
+        let is_light = index == 0 || turn.allowed <= FEW;
+        let lane = if is_light { &turns.light } else { &turns.heavy }.clone();
+        tokio::task::spawn_local(async move {
+            let mut reply = pin!(reply);
+            let in_turns = poll_fn(|cx| lane.poll(client, cx, |cx| reply.as_mut().poll(cx)));
+            mailbox.post(number, in_turns.await)
+        });
     }
 }
