@@ -126,10 +126,12 @@ class Case:
     settings: str = f'buffer_memory = "{BUFFER_MIB}MiB"'
     """Top-level TOML."""
     pool_settings: str = 'timeout = "5s"'
+    is_shared: bool = False
+    """Whether the bystander takes the route too, and so shares its functions and server connections."""
 
 
 def stand_by(port: int, pipe: Connection) -> None:
-    """Reads a small value every 5 ms from a server that no case touches, until it is told to report."""
+    """Reads a small value every 5 ms, until it is told to report."""
     worst, failures = 0.0, 0
     with socket.create_connection(("127.0.0.1", port), timeout=60) as stream, stream.makefile("rb") as lines:
         stream.sendall(set_command("calm", b"1"))
@@ -172,7 +174,8 @@ def write_config(folder: Path, case: Case, route: str, port: int, servers: list[
     config += "".join(f"[pools.{name}]\n{pool}\n{case.pool_settings}\n" for name, pool in used.items())
     if "pools.near" in route:
         config += f'[pools.near]\nembedded = {{ memory = "{NEAR_MIB}MiB" }}\n'
-    (folder / "routes.lua").write_text(f"return route.prefix({{ calm = pools.calm }}, {route})\n")
+    root = route if case.is_shared else f"route.prefix({{ calm = pools.calm }}, {route})"
+    (folder / "routes.lua").write_text(f"return {root}\n")
     (folder / "shuntly.toml").write_text(config)
     return folder / "shuntly.toml"
 

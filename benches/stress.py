@@ -5,7 +5,8 @@
     stress.py --binary ./shuntly --cases large --routes pool,stack
 
 `bound` is the memory at rest, plus twice `buffer_memory`, plus the route's stores. The bystander reads
-a small value from a server of its own, through the same proxy.
+a small value from a server of its own, through the same proxy. In the `-shared` cases it takes the
+route that is under load.
 """
 import argparse
 import json
@@ -15,11 +16,12 @@ import tempfile
 from pathlib import Path
 
 import stress_bounded
+import stress_fair
 from harness import Figures, names
 from programs import SHUNTLY
 from stage import BUFFER_MIB, Case, play, store_mib
 
-CASES = {case.name: case for case in stress_bounded.CASES}
+CASES = {case.name: case for case in stress_bounded.CASES + stress_fair.CASES}
 COLUMNS = {"rest_mib": "rest MiB", "peak_mib": "peak MiB", "bound_mib": "bound MiB", "wait_ms": "wait ms"}
 
 
@@ -27,7 +29,7 @@ def print_row(case: str, route: str, figures: Figures) -> None:
     cells = "".join(f"{figures[column]:10.1f}" if column in figures else f"{'-':>10}" for column in COLUMNS)
     others = (f"{name}={round(value, 1):g}" for name, value in figures.items()
               if name not in COLUMNS and (value or name != "bystander_failures"))
-    print(f"{case:12}{route:12}{cells}  {' '.join(others)}", flush=True)
+    print(f"{case:16}{route:12}{cells}  {' '.join(others)}", flush=True)
 
 
 def main() -> None:
@@ -45,7 +47,7 @@ def main() -> None:
     # Unwinding is what stops the servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     results: dict[str, dict[str, Figures]] = {}
-    print(f"{'case':12}{'route':12}" + "".join(f"{heading:>10}" for heading in COLUMNS.values()))
+    print(f"{'case':16}{'route':12}" + "".join(f"{heading:>10}" for heading in COLUMNS.values()))
     with tempfile.TemporaryDirectory() as folder:
         for case in (CASES[name] for name in args.cases):
             for name in (name for name in case.routes if name in args.routes):
