@@ -26,10 +26,12 @@ def past_a_slow_server(size: int, commands: Callable[[int, bytes], list[bytes]],
         async def move(number: int, client: Client, end: float) -> None:
             batch = commands(number, value)
             try:
-                while time.monotonic() < end:
+                while True:
                     client.writer.write(b"".join(batch))
                     for _ in batch:
                         stage.count("served" if await client.reply() else "failed")
+                    if time.monotonic() >= end:
+                        break
             except (OSError, asyncio.IncompleteReadError):
                 stage.count("closed")
 
@@ -116,7 +118,7 @@ CASES = [
     Case("large", past_a_slow_server(LARGE, large), ROUTES),
     Case("wide", past_a_slow_server(100, wide), ROUTES),
     Case("noreply", past_a_slow_server(10_000, unanswered), ROUTES),
-    Case("crowd", past_a_slow_server(30_000, large, clients=10 * CLIENTS), some("pool", "near", "custom", "stack")),
+    Case("thousands", past_a_slow_server(30_000, large, 10 * CLIENTS), some("pool", "near", "custom", "stack")),
     Case("unread", never_reads, some("pool", "near", "chunk", "custom", "stack"), settings=""),
     Case("missed", misses_writes, some("pool", "failover", "replicas", "stack"), pool_settings="missed_writes = 1000000"),
     Case("prefixes", scrapes, {"prefix": MANY_PREFIXES}),
