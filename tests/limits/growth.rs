@@ -9,7 +9,9 @@ use crate::{pool, start};
 pub fn miss_writes(proxy: &Proxy, front: &str, numbers: Range<usize>) {
     let digits = 20 - front.len();
     let sets = numbers.map(|it| format!("set {front}{it:0digits$} 0 0 1 noreply\r\nx\r\n"));
-    proxy.client().expect(&String::from_iter(sets), "");
+    let mut client = proxy.client();
+    // In batches, since a busy machine takes longer for all than a client waits for a reply.
+    Vec::from_iter(sets).chunks(1000).for_each(|batch| client.expect(&batch.concat(), ""));
 }
 
 #[test]
