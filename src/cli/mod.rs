@@ -1,5 +1,6 @@
 //! Flags and subcommands.
 
+mod demo;
 mod diff;
 mod explain;
 mod import;
@@ -31,6 +32,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Action {
+    /// Try it out: three caches, a proxy and traffic on loopback, with servers to kill
+    Demo(demo::Arguments),
     /// Validate a config and run its Lua, starting nothing
     Check { file: PathBuf },
     /// Show where keys go, contacting no server
@@ -75,6 +78,7 @@ fn parse() -> Result<Arguments, clap::Error> {
 
 fn act(action: Action) -> Result<(), String> {
     match action {
+        Action::Demo(arguments) => demo::run(arguments),
         Action::Check { file } => {
             load(&file)?.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
             print(&format!("{}: ok\n", file.display()))

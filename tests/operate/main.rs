@@ -5,6 +5,7 @@ mod support;
 
 mod absent;
 mod commands;
+mod demo;
 mod deploy;
 mod descriptors;
 mod discovery;
@@ -17,3 +18,4 @@ mod reload;
 mod rig;
 mod scripts;
 mod stopping;
+mod tutorial;

@@ -21,7 +21,7 @@ fn is_tracked(path: &Path) -> bool {
 }
 
 /// The text of each fenced block in this language, with the number of its first line.
-fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
+pub fn blocks(page: &str, language: &str) -> Vec<(usize, String)> {
     let (mut lines, mut blocks) = ((1..).zip(page.lines()), Vec::new());
     while let Some((number, _)) =
         lines.find(|(_, line)| line.trim().strip_prefix("```") == Some(language))
@@ -152,7 +152,9 @@ fn keys_flags_and_variables() -> Vec<String> {
         let error = check(&format!("{start}qqq = 1{end}"), "").unwrap_err();
         names.extend(offered(&error));
     }
-    for command in ["", "check", "explain", "diff", "test", "import", "top", "watch", "inspect"] {
+    for command in
+        ["", "demo", "check", "explain", "diff", "test", "import", "top", "watch", "inspect"]
+    {
         let help = succeed(shuntly("/", &["help"]).args(command.split_terminator(' ')));
         let words = help.split(|it: char| !(it.is_alphanumeric() || "-_".contains(it)));
         names.extend(
@@ -264,7 +266,7 @@ fn anchors(page: &str) -> Vec<String> {
 }
 
 #[test]
-fn every_link_leads_somewhere_and_the_readme_to_every_page() {
+fn every_link_leads_somewhere_and_the_index_to_every_page() {
     for path in pages() {
         let page = read(&path);
         let links = prose(&page).flat_map(|line| line.split("](").skip(1));
@@ -277,9 +279,9 @@ fn every_link_leads_somewhere_and_the_readme_to_every_page() {
             assert!(leads, "{}: {link}", path.display());
         }
     }
-    let readme = read(repository("README.md"));
-    for page in files("docs", "md") {
-        assert_says(&readme, &[&format!("](docs/{})", page.file_name().unwrap().display())]);
+    let index = read(repository("docs/README.md"));
+    for page in files("docs", "md").iter().filter(|page| !page.ends_with("README.md")) {
+        assert_says(&index, &[&format!("]({})", page.file_name().unwrap().display())]);
     }
 }
 
@@ -333,16 +335,12 @@ fn the_readmes_commands_run() {
     let (mut serving, mut printed) = (Vec::new(), String::new());
     for line in commands.lines().map(|line| line.split('#').next().unwrap()) {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
-            // `tests/operate/install` does this, slowly.
-            ["cargo", "install", ..] => {}
-            ["shuntly", "--config", file] => {
-                serving.push(Proxy::with_flags(&["--config", repository(file).to_str().unwrap()]));
-            }
-            ["shuntly", ref flags @ ..] if flags.first().is_none_or(|it| it.starts_with('-')) => {
-                serving.push(Proxy::with_flags(flags));
-            }
+            // `tests/operate/install` installs, `demo.rs` has the demo, and this is the last.
+            ["cargo", "install", ..] | ["shuntly", "demo"] | ["scripts/test"] => {}
+            ["cargo", "run", "--release"] => serving.push(Proxy::with_flags(&[])),
+            ["shuntly", ref flags @ ..] => serving.push(Proxy::with_flags(flags)),
             _ => printed += &shell(&line.replace(":11211", &format!(":{}", serving[0].port))),
         }
     }
-    assert_says(&printed, &["STORED\r\nVALUE k 0 2\r\nhi\r\nEND\r\n", "prefix \"session:\""]);
+    assert_says(&printed, &["STORED\r\nVALUE k 0 2\r\nhi\r\nEND\r\n"]);
 }
