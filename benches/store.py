@@ -2,6 +2,7 @@
 """Measure the embedded store beside memcached, over sockets, in one run.
 
     store.py density   resident bytes per item in a full 64 MiB cache
+    store.py empty     resident memory of a 1 GiB cache that holds little
     store.py misses    cache-aside miss ratios at 64 MiB, for all workloads or those named
     store.py big MIB   resident memory, CPU per request and the longest pause in a large store
 
@@ -16,7 +17,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 
-from processes import cpu_seconds, free_port, peak_mib, start
+from processes import cpu_seconds, free_port, peak_mib, resident_mib, start, status_mib
 from programs import SHUNTLY
 
 PROGRAMS = {
@@ -24,6 +25,8 @@ PROGRAMS = {
     "shuntly": f"{SHUNTLY} --threads 1 --admin off --listen 127.0.0.1:{{port}} --memory {{mib}}",
 }
 WORKLOADS = ("plain", "scans", "mixed TTLs", "size shift")
+# Bytes of key, bytes of value, and TTL.
+SHAPES = ((20, 32, 0), (20, 100, 0), (20, 1000, 0), (20, 100, 3600), (37, 10, 3600), (45, 273, 3600), (61, 4321, 3600))
 BATCH = 100
 KEYS = 1_000_000
 REQUESTS = 3_000_000
@@ -57,8 +60,8 @@ class Cache:
         return int(self.ask(b"stats\r\n", b"END\r\n").split(b"STAT curr_items ")[1].split()[0])
 
 
-def name(number: int) -> bytes:
-    return b"user:item:%010d" % number
+def name(number: int, length: int = 20) -> bytes:
+    return b"user:item:%0*d" % (length - 10, number)
 
 
 def batches(count: int) -> Iterator[range]:
@@ -66,16 +69,30 @@ def batches(count: int) -> Iterator[range]:
 
 
 def density() -> None:
-    for size in (32, 100, 1000):
+    for length, size, ttl in SHAPES:
         cost = {}
         for program in PROGRAMS:
             with contextlib.ExitStack() as stack:
                 cache = Cache(stack, PROGRAMS[program], 64)
-                for batch in batches((96 << 20) // (size + 40)):
-                    cache.store((name(number), size, 0) for number in batch)
+                for batch in batches((96 << 20) // (length + size + 20)):
+                    cache.store((name(number, length), size, ttl) for number in batch)
                 cost[program] = peak_mib(cache.pid) * 2**20 / cache.items()
-        print(f"{size:5} bytes: memcached {cost['memcached']:.1f}, shuntly {cost['shuntly']:.1f} resident bytes "
-              f"an item; {cost['memcached'] / cost['shuntly']:.2f}x the items")
+        print(f"key {length}, value {size:4}, TTL {ttl:4}: memcached {cost['memcached']:.1f}, "
+              f"shuntly {cost['shuntly']:.1f} resident bytes an item; "
+              f"{cost['memcached'] / cost['shuntly']:.2f}x the items", flush=True)
+
+
+def empty() -> None:
+    """The rest of what is resident is the code of the program and its libraries."""
+    for count, sizes in itertools.product((0, 1000, 100_000), ((100,), range(50, 750))):
+        for program in PROGRAMS:
+            with contextlib.ExitStack() as stack:
+                cache = Cache(stack, PROGRAMS[program], 1024)
+                for batch in batches(count):
+                    cache.store((name(number), sizes[number * 7919 % len(sizes)], 0) for number in batch)
+                print(f"{cache.items():6} values of {sizes[0]} to {sizes[-1]} bytes: {program:10}"
+                      f"{resident_mib(cache.pid):5.1f} MiB resident, of which "
+                      f"{status_mib(cache.pid, 'RssAnon'):.1f} anonymous", flush=True)
 
 
 def miss_ratios(workload: str) -> dict[str, float]:
@@ -138,6 +155,8 @@ def main() -> None:
     match sys.argv[1:]:
         case ["density"]:
             density()
+        case ["empty"]:
+            empty()
         case ["misses", *chosen] if set(chosen) <= set(WORKLOADS):
             misses(chosen or WORKLOADS)
         case ["big", mib]:

@@ -1,7 +1,7 @@
 //! A shard's bytes, the 32-bit handles that name chunks in them, and lists of chunks.
 //!
-//! Every chunk opens with three words: a tag, then its two list neighbours. It is on one list at
-//! a time: its class's free list, an eviction queue, or the pieces of one value.
+//! Every chunk opens with a tag. In a free chunk or a piece of a value, its two neighbours on a list
+//! come next: the class's free list, or the pieces of that value.
 
 use std::io;
 
@@ -9,13 +9,16 @@ use memmap2::{Advice, MmapMut, MmapOptions};
 
 /// Chunks start on multiples of this many bytes.
 pub const ALIGN: usize = 4;
-/// Bytes in the three opening words.
+/// Bytes in a tag and two links.
 pub const LINK_BYTES: usize = 12;
 const PREV: usize = 4;
 const NEXT: usize = 8;
+const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// From here on, the unused part of the last huge page is at most an eighth of what is in use.
+const HUGE_AHEAD_FROM: usize = 8 * HUGE_PAGE_BYTES;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub struct Chunk(u32);
+pub struct Chunk(pub u32);
 
 impl Chunk {
     pub fn at(offset: usize) -> Self {
@@ -31,13 +34,20 @@ pub struct Arena(MmapMut);
 
 impl Arena {
     /// Reserves addresses only: the kernel supplies memory on first touch.
-    pub fn new(bytes: usize, huge_pages: bool) -> io::Result<Self> {
+    pub fn new(bytes: usize) -> io::Result<Self> {
         let map = MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?;
-        if huge_pages {
-            // Only a hint, which a kernel without them refuses.
-            let _ = map.advise(Advice::HugePage);
-        }
+        // Only a hint, which a kernel without huge pages refuses.
+        let _ = map.advise(Advice::NoHugePage);
         Ok(Self(map))
+    }
+
+    /// Notes that use has grown to this many bytes. Huge pages spare lookups their TLB misses,
+    /// but become resident whole. So at first it asks for them only where all is in use already.
+    pub fn reached(&self, bytes: usize) {
+        if bytes.is_multiple_of(HUGE_PAGE_BYTES) && bytes <= HUGE_AHEAD_FROM {
+            let len = if bytes == HUGE_AHEAD_FROM { self.0.len() } else { bytes };
+            let _ = self.0.advise_range(Advice::HugePage, 0, len);
+        }
     }
 
     pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
@@ -69,12 +79,12 @@ impl Arena {
         self.bytes_mut(offset, 4).copy_from_slice(&word.to_le_bytes());
     }
 
-    pub fn link(&self, offset: usize) -> Option<Chunk> {
+    fn link(&self, offset: usize) -> Option<Chunk> {
         let word = self.word(offset);
         (word != u32::MAX).then_some(Chunk(word))
     }
 
-    pub fn set_link(&mut self, offset: usize, to: Option<Chunk>) {
+    fn set_link(&mut self, offset: usize, to: Option<Chunk>) {
         self.set_word(offset, to.map_or(u32::MAX, |chunk| chunk.0));
     }
 
@@ -109,12 +119,6 @@ impl List {
 
     pub fn unlink(&mut self, arena: &mut Arena, chunk: Chunk) {
         self.join(arena, arena.prev(chunk), arena.next(chunk));
-    }
-
-    /// Points the neighbours of a member at the copy that takes its place.
-    pub fn adopt(&mut self, arena: &mut Arena, copy: Chunk) {
-        self.join(arena, arena.prev(copy), Some(copy));
-        self.join(arena, Some(copy), arena.next(copy));
     }
 
     fn join(&mut self, arena: &mut Arena, prev: Option<Chunk>, next: Option<Chunk>) {

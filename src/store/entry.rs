@@ -32,7 +32,7 @@ impl<'a> Entry<'a> {
     }
 
     pub fn item(&self) -> Option<Item> {
-        self.chunk.map(|chunk| self.shard.arena.item(chunk))
+        self.chunk.map(|chunk| self.shard.arena.item(chunk, self.now))
     }
 
     /// The value where it lies, in pieces of up to a page; nothing if the item is absent.
@@ -51,9 +51,9 @@ impl<'a> Entry<'a> {
     /// Records a client's read.
     pub fn bump(&mut self) {
         let Some(chunk) = self.chunk else { return };
-        let arena = &mut self.shard.arena;
+        let Shard { arena, hand, .. } = &mut *self.shard;
         let tag = arena.tag(chunk);
-        let read = tag.with(Tag::FETCHED, true).with_credit(tag.credit() + 1);
+        let read = tag.with(Tag::FETCHED, true).with_history(hand.policy.read(tag.history()));
         // A hot item's cache line stays shared among cores as long as nobody writes to it.
         if read != tag || arena.idle_seconds(chunk, self.now) > 0 {
             arena.set_tag(chunk, read);
@@ -66,19 +66,19 @@ impl<'a> Entry<'a> {
         let Some(chunk) = self.chunk else { return };
         self.forget_record();
         let shard = &mut *self.shard;
-        if shard.arena.tag(chunk).can_hold_cas(item.cas) {
+        if shard.arena.tag(chunk).can_hold(item) {
             shard.arena.update(chunk, item);
             shard.expiry.note(shard.slabs.page_of(chunk), item.expires);
             return;
         }
-        // Split items have room for any CAS value, so this one is all in its chunk.
-        let value = shard.arena.inline_value(chunk).to_vec();
+        // A long value has every field from the start, so this one is short.
+        let value = Vec::from_iter(shard.value(Some(chunk))).concat();
         let widened = Item {
             expires: item.expires,
             cas: item.cas,
             stale: item.stale,
             token_sent: item.token_sent,
-            ..shard.arena.item(chunk)
+            ..shard.arena.item(chunk, self.now)
         };
         self.put(&widened, &[&value]);
         self.shard.counters.total_items -= 1;

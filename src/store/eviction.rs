@@ -1,105 +1,102 @@
-//! Chooses which live item goes: S3-FIFO, over all size classes at once.
+//! The hand, which goes round a shard's pages and offers each item to the [`Policy`].
 //!
-//! A new item waits in the probation queue. If it is read there, or left a ghost not long ago, it
-//! joins the main queue, where each read buys another lap, up to three. Every item is in the queue
-//! that its tag names. A read changes only the item's own header.
+//! It meets items in the order of their addresses, so they need no links. A new item mostly fills
+//! a hole that the hand has just made, and so has a whole lap in which to be read. One that lands
+//! ahead of the hand is *sheltered*: the hand passes it once.
 
-use super::arena::{Arena, Chunk, List};
+use std::iter;
+
+use super::arena::Chunk;
 use super::layout::Tag;
+use super::policy::{Policy, WORTHLESS};
+use super::shard::Shard;
+use super::slabs::Position;
 
-/// Probation gives the victim while it holds more than one part in this many of the bytes.
-const PROBATION_PARTS: usize = 10;
-/// Main gives the victim anyway once its oldest item has been idle this many times as long as
-/// probation's. Otherwise items popular long ago would stay until others earned their place.
-const ABANDONED_RATIO: u64 = 64;
-/// Items that one write may spare, which bounds its pause when everything has been read.
-const SPARED_PER_WRITE: usize = 1024;
+/// Items that one write may spare, which bounds its pause, and keeps a lap from being too short.
+const SPARED_PER_WRITE: usize = 128;
 /// A large write evicts many items, and may spare this many more for each.
-const SPARED_PER_VICTIM: usize = 8;
+const SPARED_PER_VICTIM: usize = 32;
+/// Pages that such a write then tries, since items of like worth often lie together.
+const PROBES: usize = 16;
+/// The worth of a sheltered item.
+const SHELTERED: i32 = i32::MAX - 1;
+/// The items that `age` looks at.
+const NEXT_IN_LINE: usize = 16;
 
 #[derive(Default)]
-struct Queue {
-    list: List,
-    bytes: usize,
-}
-
-#[derive(Default)]
-pub struct Queues {
-    probation: Queue,
-    main: Queue,
+pub struct Hand {
+    pub policy: Policy,
+    pub position: Position,
     patience: usize,
 }
 
-impl Queues {
-    pub fn push(&mut self, arena: &mut Arena, chunk: Chunk) {
-        let queue = self.queue_of(arena, chunk);
-        queue.list.push(arena, chunk);
-        queue.bytes += arena.item_bytes(chunk);
-    }
-
-    pub fn unlink(&mut self, arena: &mut Arena, chunk: Chunk) {
-        let queue = self.queue_of(arena, chunk);
-        queue.list.unlink(arena, chunk);
-        queue.bytes -= arena.item_bytes(chunk);
-    }
-
-    /// Lets the copy of a moved item take its place in line.
-    pub fn adopt(&mut self, arena: &mut Arena, copy: Chunk) {
-        self.queue_of(arena, copy).list.adopt(arena, copy);
-    }
-
+impl Hand {
     pub fn begin_write(&mut self) {
         self.patience = SPARED_PER_WRITE;
     }
+}
 
-    /// The item to evict, still linked; `None` if there are no items.
-    pub fn victim(&mut self, arena: &mut Arena, now: u32) -> Option<Chunk> {
-        self.patience += SPARED_PER_VICTIM;
-        loop {
-            let chunk = self.candidate(arena, now)?;
-            let tag = arena.tag(chunk);
-            if tag.credit() == 0 || self.patience == 0 || arena.is_expired(chunk, now) {
+impl Shard {
+    /// The item to evict: the next that falls short, or else the least worthy of those it has
+    /// seen. `None` if there are no items.
+    pub fn victim(&mut self, now: u32) -> Option<Chunk> {
+        self.hand.patience += SPARED_PER_VICTIM;
+        let (mut least, mut victim) = (i32::MAX, None);
+        for _ in 0..self.hand.patience.min(self.hand.policy.items) {
+            let mut next = || self.slabs.next_item(&self.arena, &mut self.hand.position);
+            let chunk = next().or_else(next)?;
+            let tag = self.arena.tag(chunk);
+            let met = tag.with_history(self.hand.policy.meet(tag.history()));
+            if met != tag {
+                self.arena.set_tag(chunk, met);
+            }
+            let worth = self.worth(chunk, now);
+            if worth == SHELTERED {
+                self.arena.set_sheltered(chunk, false);
+            } else if self.hand.policy.condemns(worth) {
                 return Some(chunk);
             }
-            self.patience -= 1;
-            self.unlink(arena, chunk);
-            let spared = tag.with(Tag::IN_MAIN, true).with_credit(tag.credit() - 1);
-            arena.set_tag(chunk, spared);
-            self.push(arena, chunk);
+            self.hand.patience -= 1;
+            if worth < least {
+                (least, victim) = (worth, Some(chunk));
+            }
+        }
+        let probes = self.slabs.items_ahead(&self.arena, self.hand.position, PROBES);
+        let probes = probes.map(|chunk| (self.worth(chunk, now), chunk));
+        let seen = iter::once((least, victim?)).chain(probes);
+        seen.min_by_key(|(worth, _)| *worth).map(|(_, chunk)| chunk)
+    }
+
+    #[inline]
+    fn worth(&self, chunk: Chunk, now: u32) -> i32 {
+        let (arena, history) = (&self.arena, self.arena.tag(chunk).history());
+        if arena.is_expired(chunk, now) {
+            WORTHLESS
+        } else if arena.is_sheltered(chunk) {
+            SHELTERED
+        } else {
+            self.hand.policy.worth(history, arena.item_bytes(chunk), arena.idle_seconds(chunk, now))
         }
     }
 
-    /// The bytes in probation and in the main queue.
-    pub fn bytes(&self) -> [usize; 2] {
-        [self.probation.bytes, self.main.bytes]
+    /// Keeps an item that has just been put in this chunk from being the next victim.
+    pub fn shelter(&mut self, chunk: Chunk) {
+        if self.slabs.is_close_ahead(self.hand.position, chunk) {
+            self.arena.set_sheltered(chunk, true);
+        }
     }
 
-    /// Sends a queue's oldest item to its back. This visits the items without holding a place.
-    pub fn rotate(&mut self, arena: &mut Arena, in_main: bool) -> Option<Chunk> {
-        let list = if in_main { &mut self.main.list } else { &mut self.probation.list };
-        let chunk = list.oldest?;
-        list.unlink(arena, chunk);
-        list.push(arena, chunk);
-        Some(chunk)
+    /// Whether the item has been read, or its key had been before it.
+    pub fn is_proven(&self, chunk: Chunk) -> bool {
+        let tag = self.arena.tag(chunk);
+        tag.has(Tag::FETCHED) || tag.history().count() > 0
     }
 
-    /// The longer idle time of the two items next in line.
-    pub fn age(&self, arena: &Arena, now: u32) -> u32 {
-        let idle = |queue: &Queue| Some(arena.idle_seconds(queue.list.oldest?, now));
-        idle(&self.probation).max(idle(&self.main)).unwrap_or(0)
-    }
-
-    fn candidate(&self, arena: &Arena, now: u32) -> Option<Chunk> {
-        let (Some(young), Some(old)) = (self.probation.list.oldest, self.main.list.oldest) else {
-            return self.probation.list.oldest.or(self.main.list.oldest);
-        };
-        let idle = |chunk| u64::from(arena.idle_seconds(chunk, now));
-        let crowded = self.probation.bytes * (PROBATION_PARTS - 1) > self.main.bytes;
-        let abandoned = idle(old) > (idle(young) + 1) * ABANDONED_RATIO;
-        Some(if crowded && !abandoned { young } else { old })
-    }
-
-    fn queue_of(&mut self, arena: &Arena, chunk: Chunk) -> &mut Queue {
-        if arena.tag(chunk).has(Tag::IN_MAIN) { &mut self.main } else { &mut self.probation }
+    /// The longest idle time among the items that the hand will meet next.
+    pub fn age(&self, now: u32) -> u32 {
+        let mut position = self.hand.position;
+        let next =
+            (0..NEXT_IN_LINE).filter_map(|_| self.slabs.next_item(&self.arena, &mut position));
+        next.map(|chunk| self.arena.idle_seconds(chunk, now)).max().unwrap_or(0)
     }
 }

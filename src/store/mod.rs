@@ -9,8 +9,10 @@ mod disk;
 mod entry;
 mod eviction;
 mod expiry;
+pub mod ghosts;
 mod index;
 mod layout;
+pub mod policy;
 mod room;
 mod settings;
 mod shard;
@@ -33,8 +35,8 @@ use parking_lot::{Mutex, MutexGuard};
 pub use disk::{FILES_PER_DIR, Fetched, Folder, Log, Moment, Place};
 pub use entry::Entry;
 use index::Hash;
-pub use layout::Item;
 use layout::MAX_KEY_BYTES;
+pub use layout::{HEADER_BYTES, Item};
 use settings::Geometry;
 pub use settings::{Dir, Settings};
 use shard::Shard;
@@ -44,8 +46,7 @@ pub use stats::{ClassStats, DiskStats, Stats};
 const MEMCACHED_OVERHEAD: usize = 59;
 /// The most keys that one `prefetch` takes.
 pub const PREFETCH_KEYS: usize = 64;
-const PREFETCH_STEPS: usize = 4;
-const BUCKETS_PER_SCAN: usize = 256;
+const RUNS_PER_SCAN: usize = 32;
 /// Shards take CAS values this many at a time, so that writes rarely touch the shared counter.
 /// Unlike a share fixed in advance, this leaves no gaps: the values stay as small as they can be.
 const CAS_BLOCK: u64 = 4096;
@@ -104,18 +105,14 @@ impl Store {
     /// Brings the keys' items into the processor's cache. A lookup is a chain of cache misses,
     /// and taking each step for all the keys together lets their misses overlap.
     pub fn prefetch<'a>(&self, keys: impl Iterator<Item = &'a [u8]>) {
-        let (mut wanted, mut count) = ([(Hash::new(b"", 0), &b""[..]); PREFETCH_KEYS], 0);
-        for (place, key) in wanted.iter_mut().zip(keys) {
-            (*place, count) = ((Hash::new(key, self.seed.load(Relaxed)), key), count + 1);
+        let (mut hashes, mut count) = ([Hash::default(); PREFETCH_KEYS], 0);
+        let shard_of = |hash: Hash| self.shards[hash.shard(self.shards.len())].try_lock();
+        for (hash, key) in hashes.iter_mut().zip(keys) {
+            (*hash, count) = (Hash::new(key, self.seed.load(Relaxed)), count + 1);
+            shard_of(*hash).inspect(|shard| shard.index.prefetch_buckets(&shard.arena, *hash));
         }
-        for step in 0..PREFETCH_STEPS {
-            for index in 0..std::mem::take(&mut count) {
-                let (hash, key) = wanted[index];
-                let shard = self.shards[hash.shard(self.shards.len())].try_lock();
-                if shard.is_some_and(|shard| shard.index.prefetch(&shard.arena, hash, key, step)) {
-                    (wanted[count], count) = ((hash, key), count + 1);
-                }
-            }
+        for &hash in &hashes[..count] {
+            shard_of(hash).inspect(|shard| shard.index.prefetch_item(&shard.arena, hash));
         }
     }
 
@@ -141,7 +138,9 @@ impl Store {
         self.maintained_at.store(now, Relaxed);
         (0..self.shards.len()).any(|_| {
             let n = self.next_to_maintain.fetch_add(1, Relaxed) % self.shards.len();
-            self.lock(n, now).tidy(now).is_some()
+            let mut shard = self.lock(n, now);
+            // A save would miss the items that moved behind it.
+            !self.log().is_some_and(|log| log.is_closed()) && shard.tidy(now).is_some()
         })
     }
 
@@ -158,14 +157,14 @@ impl Store {
         }
         let shard = self.lock(cursor.shard, now);
         let arena = &shard.arena;
-        let place = (0..BUCKETS_PER_SCAN).try_fold(cursor.place, |place, _| {
+        let place = (0..RUNS_PER_SCAN).try_fold(cursor.place, |place, _| {
             shard.index.list(arena, place, |chunk| {
                 let has_record =
                     |shelf: &disk::Shelf| shelf.has(arena, shard.index.hash_of(arena, chunk));
                 if !arena.is_expired(chunk, now) && !shard.shelf.as_deref().is_some_and(has_record)
                 {
                     let id = shard.slabs.class_of(chunk) + 1;
-                    visit(arena.key(chunk), &arena.item(chunk), id);
+                    visit(arena.key(chunk), &arena.item(chunk, now), id);
                 }
             })
         });

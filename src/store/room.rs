@@ -17,7 +17,7 @@ impl Shard {
             if let Some(chunk) = self.slabs.take_chunk(&mut self.arena, class) {
                 return Some(chunk);
             }
-            match self.slabs.take_page() {
+            match self.slabs.take_page(&self.arena) {
                 Some(page) => self.slabs.carve(&mut self.arena, page, class),
                 None => self.make_room(now)?,
             }
@@ -27,7 +27,7 @@ impl Shard {
     /// Fails only when there is nothing left to evict.
     pub fn allocate_page(&mut self, now: u32) -> Option<Page> {
         loop {
-            match self.slabs.take_page() {
+            match self.slabs.take_page(&self.arena) {
                 Some(page) => return Some(page),
                 None => self.make_room(now)?,
             }
@@ -40,7 +40,11 @@ impl Shard {
     }
 
     fn make_room(&mut self, now: u32) -> Option<()> {
-        self.tidy(now).or_else(|| self.evict(now))
+        self.tidy(now).or_else(|| {
+            let victim = self.victim(now)?;
+            self.evict(victim, now);
+            Some(())
+        })
     }
 
     fn vacate(&mut self) -> Option<()> {
@@ -65,12 +69,12 @@ impl Shard {
             return self.relink_piece(chunk, copy);
         }
         let hash = self.index.hash_of(arena, copy);
-        self.index.redirect(arena, hash, chunk, Some(copy));
-        self.queues.adopt(arena, copy);
+        self.index.redirect(arena, hash, chunk, copy);
         self.expiry.note(self.slabs.page_of(copy), arena.expires(copy));
         if let Some(first) = arena.first_piece(copy) {
             arena.set_first_piece(copy, first);
         }
+        self.shelter(copy);
     }
 
     fn relink_piece(&mut self, piece: Chunk, copy: Chunk) {
@@ -108,11 +112,9 @@ impl Shard {
         Some(())
     }
 
-    fn evict(&mut self, now: u32) -> Option<()> {
-        let chunk = self.queues.victim(&mut self.arena, now)?;
+    pub fn evict(&mut self, chunk: Chunk, now: u32) {
         if self.arena.is_expired(chunk, now) {
-            self.reclaim(chunk);
-            return Some(());
+            return self.reclaim(chunk);
         }
         let tag = self.arena.tag(chunk);
         let hash = self.index.hash_of(&self.arena, chunk);
@@ -123,11 +125,6 @@ impl Shard {
             counters.evicted_unfetched += u64::from(!tag.has(Tag::FETCHED));
             counters.evicted_time = self.arena.idle_seconds(chunk, now).into();
         }
-        // An item that ran out of credit in the main queue has had its chance.
-        if !tag.has(Tag::IN_MAIN) || tag.credit() > 0 {
-            self.index.leave_ghost(&mut self.arena, hash);
-        }
-        self.remove(hash, chunk);
-        Some(())
+        self.retire(hash, chunk);
     }
 }

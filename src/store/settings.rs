@@ -6,19 +6,19 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::arena::ALIGN;
+use super::ghosts;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-const MAX_SHARDS: usize = 64;
 /// Smaller shards lose too much to the partly filled page that each class keeps.
 const MIN_SHARD_BYTES: usize = 16 * MIB;
-/// Huge pages spare lookups their TLB misses, but make each shard resident 2 MiB at a time.
-const HUGE_PAGES_FROM: usize = 256 * MIB;
-/// Keeps each shard within the 16 GiB that a chunk handle can address.
+/// The larger a shard, the fewer bits of a slot in its index are left to tell keys apart. The
+/// index needs four, which the 1 GiB that `max_item` may force on a shard still leaves.
+const LARGE_SHARD_BYTES: usize = 240 * MIB;
 const MAX_MEMORY: u64 = 1 << 40;
 /// Keeps the log well within the span of positions that a slot can tell apart.
 const MAX_DISK: u64 = 1 << 40;
-/// Bounds the work of sweeping or vacating a page, and lets an inline length fit 15 bits.
+/// Bounds the work of sweeping or vacating a page.
 const MAX_PAGE_BYTES: usize = 32 * KIB;
 /// What the tables outside the arena spend on a page: its class, expiry and list entries.
 const TABLE_BYTES_PER_PAGE: usize = 18;
@@ -87,7 +87,7 @@ pub struct Geometry {
     /// A power of two.
     pub page_bytes: usize,
     pub pages_per_shard: usize,
-    pub huge_pages: bool,
+    pub ghost_bytes: usize,
     /// Rising; the last is a whole page.
     pub chunk_sizes: Vec<usize>,
 }
@@ -95,16 +95,16 @@ pub struct Geometry {
 impl Geometry {
     pub fn new(settings: &Settings) -> Self {
         let least = MIN_SHARD_BYTES.max(4 * settings.max_item);
-        // Few shards keep a lightly used store in few huge pages.
-        let least = least.max((settings.memory / 16).min(1024 * MIB));
-        let shards = (settings.memory / least).clamp(1, MAX_SHARDS);
+        let least = least.max((settings.memory / 16).min(LARGE_SHARD_BYTES));
+        let shards = (settings.memory / least).max(1);
         let shard_bytes = settings.memory / shards;
         let page_bytes = (1 << (shard_bytes / 1024).ilog2()).clamp(4 * KIB, MAX_PAGE_BYTES);
+        let ghost_bytes = shard_bytes / ghosts::MEMORY_PARTS;
         Self {
             shards,
             page_bytes,
-            pages_per_shard: shard_bytes / (page_bytes + TABLE_BYTES_PER_PAGE),
-            huge_pages: settings.memory >= HUGE_PAGES_FROM,
+            pages_per_shard: (shard_bytes - ghost_bytes) / (page_bytes + TABLE_BYTES_PER_PAGE),
+            ghost_bytes,
             chunk_sizes: chunk_sizes(settings, page_bytes),
         }
     }

@@ -1,23 +1,24 @@
 //! One independent part of the store: finding, storing and removing its items.
 //!
-//! Between calls, every item is in the index and in one eviction queue, and the expiry tree covers
-//! it. Allocating may move or evict any item, so a chunk handle does not outlive an allocation.
+//! Between calls, every item is in the index, and the expiry tree covers it.
+//! Allocating may move or evict any item, so a chunk handle does not outlive an allocation.
 
 use std::ops::Range;
 use std::{io, iter, mem};
 
 use super::arena::{Arena, Chunk, LINK_BYTES, List};
 use super::disk::Shelf;
-use super::eviction::Queues;
+use super::eviction::Hand;
 use super::expiry::Expiry;
+use super::ghosts::Ghosts;
 use super::index::{Hash, Index};
-use super::layout::{Item, Tag};
+use super::layout::{Item, MAX_INLINE_BYTES, Tag};
 use super::settings::Geometry;
 use super::slabs::Slabs;
 use super::stats::Counters;
 
-/// A value is split if its chunk would waste more than this and more than a sixteenth of it.
-const TOLERATED_WASTE: usize = 128;
+/// A value is split if its chunk would waste more than this and more than a 32nd of it.
+const TOLERATED_WASTE: usize = 48;
 
 // Aligned so that neighbouring shards' locks share no cache line.
 #[repr(align(128))]
@@ -25,7 +26,8 @@ pub struct Shard {
     pub arena: Arena,
     pub slabs: Slabs,
     pub index: Index,
-    pub queues: Queues,
+    pub hand: Hand,
+    pub ghosts: Ghosts,
     pub expiry: Expiry,
     pub counters: Counters,
     /// The pieces written so far of the value being stored.
@@ -39,10 +41,11 @@ pub struct Shard {
 impl Shard {
     pub fn new(geometry: &Geometry, seed: u64) -> io::Result<Self> {
         Ok(Self {
-            arena: Arena::new(geometry.pages_per_shard * geometry.page_bytes, geometry.huge_pages)?,
+            arena: Arena::new(geometry.pages_per_shard * geometry.page_bytes)?,
             slabs: Slabs::new(geometry),
-            index: Index::new(seed, geometry.page_bytes),
-            queues: Queues::default(),
+            index: Index::new(seed, geometry),
+            hand: Hand::default(),
+            ghosts: Ghosts::new(geometry.ghost_bytes),
             expiry: Expiry::new(geometry.pages_per_shard),
             counters: Counters::new(geometry.chunk_sizes.len()),
             unfinished: List::default(),
@@ -58,7 +61,7 @@ impl Shard {
             self.slabs.clear();
             self.index.clear();
             self.expiry.clear();
-            self.queues = Queues::default();
+            self.hand = Hand::default();
             self.counters.clear_contents();
             self.shelf.iter_mut().for_each(|shelf| shelf.flushed());
         }
@@ -83,7 +86,7 @@ impl Shard {
             .chain(chunk.map(|chunk| self.arena.inline_value(chunk)))
     }
 
-    /// Stores an item in place of `old`, whose standing with the eviction policy it inherits.
+    /// Stores an item in place of `old`, whose history it inherits.
     /// Fails only if the item would not fit an empty shard.
     pub fn put(
         &mut self,
@@ -93,15 +96,15 @@ impl Shard {
         value: &[&[u8]],
         now: u32,
     ) -> Option<Chunk> {
-        let (in_main, credit) = match old {
+        let replaced = old.map(|old| self.arena.tag(old).history());
+        let ghost = match old {
             Some(old) => {
-                let tag = self.arena.tag(old);
                 self.remove(hash, old);
-                (tag.has(Tag::IN_MAIN), tag.credit())
+                None
             }
-            None => (self.index.take_ghost(&mut self.arena, hash), 0),
+            None => self.slabs.has_filled().then(|| self.ghosts.take(hash)).flatten(),
         };
-        self.queues.begin_write();
+        self.hand.begin_write();
         self.fit_slots(0, now);
         if self.index.needs_page() {
             let page = self.allocate_page(now)?;
@@ -112,20 +115,26 @@ impl Shard {
             self.free_pieces(pieces.oldest);
             return None;
         };
-        let tag = self.arena.tag(chunk).with(Tag::IN_MAIN, in_main);
-        self.arena.set_tag(chunk, tag.with_credit(credit));
-        self.index.insert(&mut self.arena, hash, chunk);
-        self.queues.push(&mut self.arena, chunk);
+        while let Err(in_the_way) = self.index.insert(&mut self.arena, hash, chunk) {
+            self.evict(in_the_way, now);
+        }
+        let (bytes, policy) = (self.arena.item_bytes(chunk), &mut self.hand.policy);
+        if replaced.is_none() {
+            policy.take_in(bytes, self.slabs.capacity(), now);
+        }
+        let history = replaced.map_or(policy.arriving(ghost), |old| policy.replacing(old));
+        policy.enter(history, bytes);
+        self.arena.set_tag(chunk, self.arena.tag(chunk).with_history(history));
+        self.shelter(chunk);
         self.expiry.note(self.slabs.page_of(chunk), item.expires);
         Some(chunk)
     }
 
-    /// Removes an item that is not being replaced. If it had proved itself, its ghost spares the
-    /// next value of that key from probation.
+    /// Removes an item that is not being replaced. Its ghost keeps its count for the key's next
+    /// value, which matters only in a shard that has to evict.
     pub fn retire(&mut self, hash: Hash, chunk: Chunk) {
-        let tag = self.arena.tag(chunk);
-        if tag.has(Tag::IN_MAIN) || tag.credit() > 0 {
-            self.index.leave_ghost(&mut self.arena, hash);
+        if self.slabs.has_filled() {
+            self.ghosts.leave(hash, self.arena.tag(chunk).history().count());
         }
         self.remove(hash, chunk);
     }
@@ -145,7 +154,7 @@ impl Shard {
         if let Some(page) = self.index.remove(&mut self.arena, hash, chunk) {
             self.slabs.return_page(page);
         }
-        self.queues.unlink(&mut self.arena, chunk);
+        self.hand.policy.leave(self.arena.tag(chunk).history(), self.arena.item_bytes(chunk));
         self.free_pieces(self.arena.first_piece(chunk));
         let used = self.arena.tag(chunk).header_bytes() + self.arena.inline_value(chunk).len();
         let counters = &mut self.counters.classes[self.slabs.class_of(chunk)];
@@ -168,7 +177,7 @@ impl Shard {
     fn write(&mut self, key: &[u8], item: &Item, value: &[&[u8]], now: u32) -> Option<Chunk> {
         let mut source = Source { part: &[], rest: value };
         let mut left = item.len;
-        let mut header = Tag::new(key, &Item { len: 0, ..*item }, false).header_bytes();
+        let mut header = Tag::new(key, item, false).header_bytes();
         let class = loop {
             let class = self.slabs.class_for(header + left);
             let Some(piece) = self.piece_class(class, header, left, item.len) else {
@@ -193,9 +202,11 @@ impl Shard {
 
     /// The largest piece that the `left` bytes of a value fill, unless `class` suits them as is.
     fn piece_class(&self, class: usize, header: usize, left: usize, len: usize) -> Option<usize> {
-        let tolerated = TOLERATED_WASTE.max(len / 16);
+        let tolerated = TOLERATED_WASTE.max(len / 32);
         match self.slabs.classes.get(class) {
-            Some(class) if class.chunk_bytes - header - left <= tolerated => None,
+            Some(it) if left <= MAX_INLINE_BYTES && it.chunk_bytes - header - left <= tolerated => {
+                None
+            }
             _ => self.slabs.class_for(LINK_BYTES + left + 1).checked_sub(1),
         }
     }

@@ -122,7 +122,7 @@ impl Stats {
         self.hash_bytes += shard.index.bytes() as u64;
         self.total_malloced += shard.slabs.resident_bytes() as u64;
         self.classes.resize_with(shard.slabs.classes.len(), ClassStats::default);
-        let age = shard.queues.age(&shard.arena, now).into();
+        let age = shard.age(now).into();
         for (n, sum) in self.classes.iter_mut().enumerate() {
             let (class, counters) = (&shard.slabs.classes[n], &shard.counters.classes[n]);
             sum.id = n + 1;

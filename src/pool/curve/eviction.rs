@@ -1,15 +1,17 @@
-//! The eviction policies in brief: the store's S3-FIFO, and memcached's segmented LRU.
+//! The eviction policies in brief: the store's own, and memcached's segmented LRU.
 //!
 //! tests/admin/curve.rs holds them to the real ones.
 
 use super::model::Model;
-use super::queues::{Item, Queues, Slot};
+use super::queues::{HELD, Item, Queues, Slot};
+use crate::store::ghosts::{GHOST_BYTES, MEMORY_PARTS};
 
-/// The store's queues. A ghost is a key that has left, and takes no memory.
-const PROBATION: usize = 0;
-const MAIN: usize = 1;
+/// The store's items are `HELD`, in the order in which its hand meets them. A ghost is a key that
+/// has left.
 const GHOSTS: usize = 2;
-/// memcached's.
+/// Bounds a miniature of large items, whose store has room for many ghosts.
+const MOST_GHOSTS: usize = 2048;
+/// memcached's queues.
 const HOT: usize = 0;
 const WARM: usize = 1;
 const COLD: usize = 2;
@@ -28,33 +30,36 @@ impl Model {
     }
 
     pub fn read(self, queues: &mut Queues, slot: Slot) {
-        let item = queues.item(slot);
-        item.credit = (item.credit + 1).min(3);
-        if let Self::Memcached = self
-            && item.credit >= ACTIVE
-            && queues.queue_of(slot) == COLD
-        {
-            queues.item(slot).credit = 1;
-            queues.requeue(slot, WARM);
+        let Item { credit, history, .. } = *queues.item(slot);
+        match self {
+            Self::Store { .. } => queues.item(slot).history = queues.policy.read(history),
+            Self::Memcached if credit + 1 >= ACTIVE && queues.queue_of(slot) == COLD => {
+                queues.item(slot).credit = 1;
+                queues.requeue(slot, WARM);
+            }
+            Self::Memcached => queues.item(slot).credit = (credit + 1).min(ACTIVE),
         }
     }
 
     /// Stores an item in place of `old`, which may be a ghost.
-    pub fn store(self, queues: &mut Queues, old: Option<Slot>, item: Item) {
-        let old = old.map(|slot| (queues.queue_of(slot), queues.remove(slot).credit));
-        match (self, old) {
-            (Self::Memcached, _) => queues.push(HOT, item),
-            (_, None) => queues.push(PROBATION, item),
-            (_, Some((queue, credit))) => queues.push(queue.min(MAIN), Item { credit, ..item }),
-        }
+    pub fn store(self, queues: &mut Queues, old: Option<Slot>, item: Item, capacity: u64) {
+        let old = old.map(|slot| (queues.queue_of(slot), queues.remove(slot).history));
+        let history = match (self, old) {
+            (Self::Memcached, _) => return queues.push(HOT, item),
+            (_, Some((HELD, history))) => queues.policy.replacing(history),
+            (_, ghost) => {
+                queues.policy.take_in(item.bytes as usize, capacity as usize, item.used);
+                queues.policy.arriving(ghost.map(|(_, history)| history.count()))
+            }
+        };
+        queues.push(HELD, Item { history, ..item });
     }
 
-    /// Removes an item that was deleted or has expired.
+    /// Removes an item that was deleted, has expired or is evicted.
     pub fn retire(self, queues: &mut Queues, slot: Slot) {
-        let has_proved_itself = queues.queue_of(slot) == MAIN || queues.item(slot).credit > 0;
-        let item = queues.remove(slot);
-        if matches!(self, Self::Store { .. }) && has_proved_itself {
-            leave_ghost(queues, item);
+        let Item { id, place, history, .. } = queues.remove(slot);
+        if let Self::Store { .. } = self {
+            queues.push(GHOSTS, Item { id, place, history, ttl: u32::MAX, ..Item::default() });
         }
     }
 
@@ -62,13 +67,22 @@ impl Model {
     pub fn fit(self, queues: &mut Queues, capacity: u64, now: u32) -> bool {
         let is_over = |queues: &Queues| queues.bytes.iter().sum::<u64>() > capacity;
         let was_over = is_over(queues);
-        if let Self::Memcached = self {
-            balance(queues);
-        }
-        while is_over(queues) {
-            match self {
-                Self::Store { .. } => advance(queues, now),
-                Self::Memcached => {
+        match self {
+            Self::Store { .. } => {
+                while is_over(queues)
+                    && let Some(slot) = queues.oldest(HELD)
+                {
+                    self.meet(queues, slot, now);
+                }
+                let most = (capacity as usize / MEMORY_PARTS / GHOST_BYTES).min(MOST_GHOSTS);
+                while let Some(slot) = queues.oldest(GHOSTS).filter(|_| queues.lens[GHOSTS] > most)
+                {
+                    queues.remove(slot);
+                }
+            }
+            Self::Memcached => {
+                balance(queues);
+                while is_over(queues) {
                     let victim = [COLD, HOT, WARM].into_iter().find_map(|it| queues.oldest(it));
                     victim.into_iter().for_each(|slot| _ = queues.remove(slot));
                 }
@@ -76,37 +90,17 @@ impl Model {
         }
         was_over
     }
-}
 
-/// Evicts or spares the store's next candidate.
-fn advance(queues: &mut Queues, now: u32) {
-    let slot = match (queues.oldest(PROBATION), queues.oldest(MAIN)) {
-        (Some(young), Some(old)) => {
-            let mut idle = |slot| u64::from(now.saturating_sub(queues.item(slot).used));
-            let is_abandoned = idle(old) > (idle(young) + 1) * 64;
-            let is_crowded = queues.bytes[PROBATION] * 9 > queues.bytes[MAIN];
-            if is_crowded && !is_abandoned { young } else { old }
+    /// The store's hand evicts the item or passes it.
+    fn meet(self, queues: &mut Queues, slot: Slot, now: u32) {
+        let Item { history, bytes, used, .. } = *queues.item(slot);
+        let history = queues.policy.meet(history);
+        let worth = queues.policy.worth(history, bytes as usize, now.saturating_sub(used));
+        queues.item(slot).history = history;
+        match queues.policy.condemns(worth) {
+            true => self.retire(queues, slot),
+            false => queues.requeue(slot, HELD),
         }
-        (Some(only), None) | (None, Some(only)) => only,
-        (None, None) => return,
-    };
-    if let Some(credit) = queues.item(slot).credit.checked_sub(1) {
-        queues.item(slot).credit = credit;
-        return queues.requeue(slot, MAIN);
-    }
-    let (queue, item) = (queues.queue_of(slot), queues.remove(slot));
-    if queue == PROBATION {
-        leave_ghost(queues, item);
-    }
-}
-
-/// The store's index has room for about one ghost an item.
-fn leave_ghost(queues: &mut Queues, Item { id, place, .. }: Item) {
-    queues.push(GHOSTS, Item { id, place, ttl: u32::MAX, ..Item::default() });
-    while queues.lens[GHOSTS] > queues.lens[PROBATION] + queues.lens[MAIN]
-        && let Some(oldest) = queues.oldest(GHOSTS)
-    {
-        queues.remove(oldest);
     }
 }
 

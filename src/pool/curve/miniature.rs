@@ -151,7 +151,7 @@ impl Miniature {
 
     fn store(&mut self, item: Item) {
         let (old, capacity) = (self.queues.find(item.id), self.capacity());
-        self.model.store(&mut self.queues, old, item);
+        self.model.store(&mut self.queues, old, item, capacity);
         if self.model.fit(&mut self.queues, capacity, item.used) {
             (self.full_at, self.counted) = (Some(self.items()), self.bound);
         }

@@ -2,11 +2,11 @@
 
 use std::ops::RangeInclusive;
 
-use crate::store::Settings;
+use crate::store::{HEADER_BYTES, Settings};
 
-/// The store's header, and an item's share of its index.
-const STORE_HEADER: usize = 28;
-const STORE_INDEX: usize = 6;
+/// An item's share of the store's index, and the field for its expiry, which most items have.
+const STORE_INDEX: usize = 5;
+const STORE_EXPIRY: usize = 4;
 /// memcached's header with a CAS value, and the ends of the key and the value.
 const MEMCACHED_HEADER: usize = 59;
 /// Its smallest chunk, and the largest that is not split.
@@ -50,10 +50,10 @@ impl Model {
     pub fn footprint(self, len: usize) -> u32 {
         let bytes = match self {
             Self::Store { min_chunk, growth_factor, .. } => {
+                let used = HEADER_BYTES + STORE_EXPIRY + len;
                 // Half a step between chunk sizes is wasted, but a split value wastes little.
-                let waste = (STORE_HEADER + len) as f64 * (growth_factor - 1.0) / 2.0;
-                let waste = (waste as usize).min((len / 32).max(64));
-                (STORE_HEADER + len + waste).max(min_chunk) + STORE_INDEX
+                let waste = (used as f64 * (growth_factor - 1.0) / 2.0) as usize;
+                (used + waste.min((len / 64).max(32))).max(min_chunk) + STORE_INDEX
             }
             Self::Memcached => {
                 let (needed, mut chunk) = (MEMCACHED_HEADER + len, *MEMCACHED_CHUNKS.start());

@@ -2,6 +2,11 @@
 
 use foldhash::HashMap;
 
+use crate::store::policy::{History, Policy};
+
+/// The queue whose items the store's policy counts.
+pub const HELD: usize = 0;
+
 /// An item's position, which holds until it is removed.
 pub type Slot = u16;
 
@@ -14,8 +19,10 @@ pub struct Item {
     pub stored: u32,
     pub ttl: u32,
     pub used: u32,
-    /// Reads that have not yet bought it anything.
+    /// In memcached, reads that have not yet bought it anything.
     pub credit: u8,
+    /// In the store.
+    pub history: History,
     /// The real pool has missed it, so the next write is one that this cache would not have had.
     pub awaits_fill: bool,
 }
@@ -42,12 +49,14 @@ pub struct Queues {
     slots: HashMap<u32, Slot>,
     pub bytes: [u64; 3],
     pub lens: [usize; 3],
+    pub policy: Policy,
 }
 
 impl Default for Queues {
     fn default() -> Self {
         let links = (0..3).map(|it| Link { older: it, newer: it, ..Link::default() }).collect();
-        Self { links, free: Vec::new(), slots: HashMap::default(), bytes: [0; 3], lens: [0; 3] }
+        let (slots, policy) = Default::default();
+        Self { links, free: Vec::new(), slots, bytes: [0; 3], lens: [0; 3], policy }
     }
 }
 
@@ -56,7 +65,7 @@ impl Queues {
         self.slots.get(&id).copied()
     }
 
-    /// Its `id` and `bytes` must stay as they are.
+    /// Its `id` and `bytes` must stay as they are, and only the policy changes its `history`.
     pub fn item(&mut self, slot: Slot) -> &mut Item {
         &mut self.link(slot).item
     }
@@ -117,8 +126,12 @@ impl Queues {
         self.link(older).newer = slot;
         let link = self.link(slot);
         (link.queue, link.older, link.newer) = (queue as u8, older, queue as Slot);
-        self.bytes[queue] += u64::from(link.item.bytes);
+        let Item { bytes, history, .. } = link.item;
+        self.bytes[queue] += u64::from(bytes);
         self.lens[queue] += 1;
+        if queue == HELD {
+            self.policy.enter(history, bytes as usize);
+        }
     }
 
     fn detach(&mut self, slot: Slot) {
@@ -127,5 +140,8 @@ impl Queues {
         self.link(newer).older = older;
         self.bytes[usize::from(queue)] -= u64::from(item.bytes);
         self.lens[usize::from(queue)] -= 1;
+        if usize::from(queue) == HELD {
+            self.policy.leave(item.history, item.bytes as usize);
+        }
     }
 }

@@ -14,7 +14,6 @@ use super::log::Log;
 use super::slots::{Slot, Slots};
 use crate::store::arena::{Arena, Chunk};
 use crate::store::index::Hash;
-use crate::store::layout::Tag;
 use crate::store::shard::Shard;
 
 /// An item that expires this soon is not worth a write.
@@ -150,7 +149,7 @@ impl Shard {
     /// Offers the log an item that is about to be evicted. Returns whether it has it now.
     pub fn demote(&mut self, hash: Hash, chunk: Chunk, now: u32) -> bool {
         let Some(mut shelf) = self.shelf.take() else { return false };
-        let (item, fingerprint) = (self.arena.item(chunk), shelf.fingerprint(hash));
+        let (item, fingerprint) = (self.arena.item(chunk, now), shelf.fingerprint(hash));
         let is_wanted = shelf.log.is_tier && !shelf.log.has_failed() && !item.transient;
         let mut is_kept = is_wanted && shelf.set_in_memory(&mut self.arena, hash, false);
         if is_wanted
@@ -158,7 +157,7 @@ impl Shard {
             && (item.expires == 0 || item.expires - now >= LEAST_SECONDS_LEFT)
             && shelf.slots.has_room(fingerprint)
         {
-            let likely = item.fetched || self.arena.tag(chunk).has(Tag::IN_MAIN);
+            let likely = self.is_proven(chunk);
             let (key, value) = (self.arena.key(chunk), self.value(Some(chunk)));
             let offered = shelf.log.offer((fingerprint, key), &item, value, (likely, now));
             if let Some((segment, position, len)) = offered {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::{MIB, NOW, get, hits, key, set, set_until, store};
+use crate::store::settings::Geometry;
 use crate::store::{Cursor, Item, Settings, Store};
 
 #[test]
@@ -49,6 +50,45 @@ fn an_item_is_absent_from_its_second_of_expiry() {
     set_until(&store, 0, b"v", 10, NOW);
     assert!(get(&store, 0, 9).is_some());
     assert!(get(&store, 0, 10).is_none());
+}
+
+#[test]
+fn an_expiry_or_a_long_cas_value_can_be_added_to_an_item_of_any_length() {
+    let store = store(4 * MIB);
+    let noise: Vec<u8> = (0..2500).map(|n| (n % 251) as u8).collect();
+    for len in 0..noise.len() {
+        set(&store, 0, &noise[..len], NOW);
+        let key = key(0);
+        let mut entry = store.entry(&key, NOW + 1);
+        let timed = Item { expires: 9, ..entry.item().unwrap() };
+        for item in [timed, Item { cas: u64::MAX, ..timed }] {
+            entry.update(&item);
+            assert_eq!(entry.item(), Some(item));
+            assert_eq!(entry.value().collect::<Vec<_>>().concat(), noise[..len]);
+        }
+    }
+    assert_eq!(store.stats().total_items, noise.len() as u64);
+}
+
+#[test]
+fn the_last_access_is_exact_however_long_the_store_has_run() {
+    let store = store(4 * MIB);
+    for then in [NOW, (1 << 27) - 1, 1 << 27, 1 << 31] {
+        set(&store, 0, b"v", then);
+        for now in [then - 1, then, then + 4 * 365 * 86_400] {
+            assert_eq!(store.entry(&key(0), now).item().unwrap().last_access, then);
+        }
+    }
+}
+
+#[test]
+fn no_shard_is_too_large_for_its_index() {
+    for (memory, max_item) in [(1023, 128), (1024, 128), (3839, 1), (4096, 1), (1 << 20, 128)] {
+        let settings =
+            Settings { memory: memory * MIB, max_item: max_item * MIB, ..Settings::default() };
+        let geometry = Geometry::new(&settings);
+        assert!(geometry.pages_per_shard * geometry.page_bytes <= 1024 * MIB);
+    }
 }
 
 #[test]

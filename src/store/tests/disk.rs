@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::fake::{Fake, Image, fetch, moment, settings};
 use super::*;
-use crate::store::Cursor;
+use crate::store::{Cursor, Moment};
 
 /// Stores the keys, with the disk keeping up.
 fn fill(store: &Store, keys: Range<usize>, len: usize) {
@@ -72,11 +72,13 @@ fn an_index_that_fills_its_share_of_memory_drops_the_oldest_for_good() {
     let store = fake.store(settings(MIB, Some(64 * MIB)), moment(0, NOW));
     fill(&store, 0..80_000, 1);
     let stats = store.stats();
-    assert_eq!((held(&store, 0..10_000), held(&store, 40_000..80_000)), (0, 40_000));
+    // A few stayed in memory for a second lap, and so came late to the log.
+    let late = held(&store, 0..10_000);
+    assert!(late < 1000 && held(&store, 40_000..80_000) == 40_000);
     assert_eq!(stats.curr_items + stats.evictions, 80_000);
     assert!(store.save(|| moment(0, NOW)));
     let larger = fake.store(settings(8 * MIB, Some(64 * MIB)), moment(0, NOW));
-    assert_eq!((held(&larger, 0..10_000), held(&larger, 40_000..80_000)), (0, 40_000));
+    assert_eq!((held(&larger, 0..10_000), held(&larger, 40_000..80_000)), (late, 40_000));
 }
 
 #[test]
@@ -173,15 +175,41 @@ fn a_transient_item_is_neither_demoted_nor_saved() {
     assert!(fake.image().keys().all(|name| !name.ends_with("items")));
 }
 
-/// Release 1 of the format wrote these, and every later one must read them.
-#[test]
-fn the_files_of_version_1_open() {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/vectors/dir-1");
+fn vector(name: &str) -> Image {
+    let folder = format!("{}/tests/vectors/{name}", env!("CARGO_MANIFEST_DIR"));
     let files = std::fs::read_dir(folder).unwrap().map(Result::unwrap);
     let image = files.map(|it| {
         (it.file_name().into_string().unwrap(), std::fs::read(it.path()).unwrap().into())
     });
-    let store = Fake::with(image.collect()).store(settings(MIB, Some(MIB)), moment(60, NOW));
+    image.collect()
+}
+
+/// The program saved these at a stop, when its items lay otherwise in memory and it had 4 shards.
+#[test]
+fn the_files_of_a_real_stop_open_with_and_without_a_tier() {
+    const STOPPED: u64 = 1_798_609_714;
+    for disk in [None, Some(MIB)] {
+        let started = Moment { unix_millis: (STOPPED + 100) * 1000, ..moment(0, NOW) };
+        let store = Fake::with(vector("dir-1-stop")).store(settings(MIB, disk), started);
+        while store.load(NOW) {}
+        for (n, len) in [0, 1, 32, 100, 1000, 2047, 2048, 5000].into_iter().enumerate() {
+            let key = key(n);
+            let entry = fetch(&store, &key, NOW);
+            let item = entry.item().unwrap();
+            assert_eq!(entry.value().collect::<Vec<_>>().concat(), vec![b'a' + n as u8; len]);
+            assert_eq!((item.flags, item.cas), (n as u32 % 3, 1 << (8 * n)));
+            assert_eq!((item.fetched, item.stale), (n < 4, false));
+            let expires = if n % 2 == 0 { 0..1 } else { 895..905 };
+            assert!(expires.contains(&item.expires), "{item:?}");
+        }
+        assert_eq!(store.stats().curr_items, 8);
+    }
+}
+
+/// Release 1 of the format wrote these, and every later one must read them.
+#[test]
+fn the_files_of_version_1_open() {
+    let store = Fake::with(vector("dir-1")).store(settings(MIB, Some(MIB)), moment(60, NOW));
     let read = |key: &[u8]| {
         let entry = fetch(&store, key, NOW);
         Some((entry.item()?, entry.value().collect::<Vec<_>>().concat()))
