@@ -115,7 +115,8 @@ impl Alarm {
             libc::sigaddset(&mut signals, SIGNAL);
             libc::pthread_sigmask(libc::SIG_UNBLOCK, &signals, null_mut());
             (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_THREAD_ID, SIGNAL);
-            event.sigev_notify_thread_id = libc::gettid();
+            // glibc has the function `gettid` only from 2.30, and a release runs on older ones.
+            event.sigev_notify_thread_id = libc::syscall(libc::SYS_gettid) as c_int;
             event.sigev_value.sival_ptr = Rc::as_ptr(&bell).cast_mut().cast();
             check(libc::timer_create(libc::CLOCK_THREAD_CPUTIME_ID, &mut event, &mut timer))?;
             bell.hook.set(ffi::lua_gethook(state));
