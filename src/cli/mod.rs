@@ -51,6 +51,10 @@ enum Action {
     Watch(tools::watch::Arguments),
     /// Show a key's route and each of its copies, using none of them
     Inspect(tools::inspect::Arguments),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    Man { folder: PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -90,6 +94,14 @@ fn act(action: Action) -> Result<(), String> {
         Action::Top(arguments) => tools::top::run(arguments),
         Action::Watch(arguments) => tools::watch::run(arguments),
         Action::Inspect(arguments) => tools::inspect::run(arguments),
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "shuntly", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
+        Action::Man { folder } => std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(Arguments::command(), &folder))
+            .map_err(|error| format!("cannot write to {}: {error}", folder.display())),
     }
 }
 

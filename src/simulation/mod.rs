@@ -31,6 +31,8 @@ use self::fleet::Tally;
 use self::log::Log;
 
 const SEEDS: Range<u64> = 0..300;
+/// A plain `cargo test` runs only the seeds below this.
+const QUICK: u64 = 50;
 /// Seeds beyond those that have found a fault. A change to the generator gives them other runs.
 const PINNED: &[u64] =
     &[1415, 1585, 1591, 1711, 1872, 2967, 11477, 12399, 12803, 16443, 17794, 20515, 22010];
@@ -90,7 +92,7 @@ fn simulate(seed: u64, may_share: bool, wants_history: bool) -> Verdict {
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SIM_SEED") else { return SEEDS };
+    let Ok(text) = std::env::var("SIM_SEED") else { return 0..QUICK };
     let number = |text: &str| text.parse::<u64>().expect("SIM_SEED is N or N..M");
     let (from, to) = text.split_once("..").unwrap_or((&text, ""));
     number(from)..if to.is_empty() { number(from) + 1 } else { number(to) }
@@ -98,9 +100,19 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn every_seed_keeps_the_promises() {
+    keep_the_promises(seeds());
+}
+
+#[test]
+#[ignore = "slow; scripts/test runs it"]
+fn more_seeds_keep_the_promises() {
+    keep_the_promises(QUICK..SEEDS.end);
+}
+
+fn keep_the_promises(seeds: Range<u64>) {
     let (started, wants_history) = (Instant::now(), std::env::var_os("SIM_HISTORY").is_some());
     let (mut failed, mut all) = (Vec::new(), Tally::default());
-    for seed in seeds() {
+    for seed in seeds.clone() {
         let Verdict { breaches, tally, history } = simulate(seed, true, wants_history);
         all.add(&tally);
         print!("{history}");
@@ -110,11 +122,11 @@ fn every_seed_keeps_the_promises() {
             failed.push(seed);
         }
     }
-    let (count, seconds) = (seeds().count(), started.elapsed().as_secs_f64());
+    let (count, seconds) = (seeds.end - seeds.start, started.elapsed().as_secs_f64());
     println!("{count} seeds in {seconds:.1} s, {:.1} a second", count as f64 / seconds);
     println!("{all}");
     assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
-    let is_counted = count >= SEEDS.count() && seeds().start < patching::FIRST_SEED;
+    let is_counted = count >= SEEDS.end - QUICK && seeds.start < patching::FIRST_SEED;
     assert!(!is_counted || all.percent_held() >= LEAST_HELD, "too much is excused");
 }
 

@@ -2,7 +2,7 @@
 //! and the proxy's memory watched.
 //!
 //! `SOAK_SECONDS` sets its length. `SOAK_SEED` fixes the commands and the order of faults, but
-//! not their timing. `scripts/soak` runs the long form.
+//! not their timing. `tools/soak` runs the long form.
 
 mod dialects;
 mod ledger;

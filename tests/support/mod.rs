@@ -153,6 +153,11 @@ pub fn addresses<'a>(servers: impl IntoIterator<Item = &'a Memcached>) -> String
     format!("{:?}", Vec::from_iter(servers.into_iter().map(Memcached::address)))
 }
 
+/// The binary under test.
+pub fn binary() -> PathBuf {
+    std::env::var_os("SHUNTLY").unwrap_or(SHUNTLY.into()).into()
+}
+
 pub struct Proxy {
     pub process: Process,
     pub port: u16,
@@ -165,6 +170,7 @@ impl Proxy {
     pub fn with_flags(flags: &[&str]) -> Self {
         let port = free_port();
         Self::run(
+            &binary(),
             tempfile::tempdir().unwrap(),
             port,
             &[flags, &["--listen", &format!("127.0.0.1:{port}")]].concat(),
@@ -173,24 +179,33 @@ impl Proxy {
 
     /// Starts from `shuntly.toml`, with `lua` as its routes unless that is empty.
     pub fn start(toml: &str, lua: &str) -> Self {
+        Self::start_as(&binary(), toml, lua)
+    }
+
+    /// The same with another binary.
+    pub fn start_as(binary: &Path, toml: &str, lua: &str) -> Self {
         let routes = if lua.is_empty() { "" } else { "routes = \"routes.lua\"\n" };
-        Self::with_files(&[("shuntly.toml", &format!("{routes}{toml}")), ("routes.lua", lua)])
+        Self::among(binary, &[("shuntly.toml", &format!("{routes}{toml}")), ("routes.lua", lua)])
     }
 
     /// Starts from `shuntly.toml` among these files. A config with its own `[[listen]]` tables
     /// writes `${PORT}` for [`Self::port`].
     pub fn with_files(files: &[(&str, &str)]) -> Self {
+        Self::among(&binary(), files)
+    }
+
+    fn among(binary: &Path, files: &[(&str, &str)]) -> Self {
         let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
         files.iter().for_each(|(name, text)| write(&folder.path().join(name), text));
         let listen = format!("127.0.0.1:{port}");
         let own_listeners = files.iter().any(|(_, text)| text.contains("[[listen]]"));
         let flags = ["--config", "shuntly.toml", "--listen", &listen];
-        Self::run(folder, port, &flags[..if own_listeners { 2 } else { 4 }])
+        Self::run(binary, folder, port, &flags[..if own_listeners { 2 } else { 4 }])
     }
 
-    fn run(folder: TempDir, port: u16, flags: &[&str]) -> Self {
+    fn run(binary: &Path, folder: TempDir, port: u16, flags: &[&str]) -> Self {
         let admin = free_port();
-        let mut command = Command::new(std::env::var("SHUNTLY").unwrap_or(SHUNTLY.into()));
+        let mut command = Command::new(binary);
         command.args(flags).args(["--admin", &format!("127.0.0.1:{admin}")]);
         command.current_dir(&folder).env("PORT", port.to_string());
         let log = std::fs::File::create(folder.path().join("log")).unwrap();

@@ -105,6 +105,7 @@ fn rounded(reply: &[u8]) -> String {
 }
 
 #[test]
+#[ignore = "needs memcached; scripts/test runs it"]
 fn the_model_answers_as_memcached_does() {
     // While those threads hold an item, `incr` replaces it and so loses its marks.
     let (_real, mut stream) = start("no_lru_maintainer,no_lru_crawler");
@@ -136,6 +137,7 @@ fn the_model_answers_as_memcached_does() {
 }
 
 #[test]
+#[ignore = "needs memcached; scripts/test runs it"]
 fn the_model_lists_keys_and_counts_flushes_as_memcached_does() {
     let ((_real, mut stream), mut model) = (start("no_lru_maintainer"), Memcached::new(1024, 0));
     let is_modelled = |it: &&str| ["key=", "size="].iter().any(|name| it.starts_with(name));
@@ -168,6 +170,7 @@ fn the_model_lists_keys_and_counts_flushes_as_memcached_does() {
 }
 
 #[test]
+#[ignore = "needs memcached; scripts/test runs it"]
 fn items_expire_and_a_delayed_flush_takes_effect_on_time() {
     let mut model = Memcached::new(ITEM_LIMIT, 0);
     let mut ask = |text: &str, now| {

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs missing tools, for scripts/test and scripts/lint. Only Debian packages go outside target/.
+# Installs missing tools, for the other scripts. Only Debian packages go outside target/.
 
 tools=$PWD/target/tools
 export PATH=$tools/python/bin:$tools/conda/bin:$tools/cargo/bin:$PATH:/usr/sbin
@@ -11,7 +11,7 @@ debian() {
   done
   [ ${#missing[@]} -gt 0 ] || return 0
   if ! command -v apt-get >/dev/null; then
-    echo "Not on Debian; the tests that need these fail unless you have them: ${missing[*]}" >&2
+    echo "Not on Debian; what needs these fails unless you have them: ${missing[*]}" >&2
     return 0
   fi
   [ "$(id -u)" = 0 ] || as_root=(sudo)
@@ -30,7 +30,7 @@ conda_forge() {
   local verb=create
   ! command -v "$1" >/dev/null || return 0
   if ! command -v micromamba >/dev/null; then
-    echo "The tests that need $1 will fail: install it, or micromamba so that this script can." >&2
+    echo "What needs $1 will fail: install it, or micromamba so that this script can." >&2
     return 0
   fi
   [ ! -d "$tools/conda/conda-meta" ] || verb=install
