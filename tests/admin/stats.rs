@@ -5,7 +5,7 @@ use std::io::{BufRead, Read};
 use std::process::Command;
 
 use crate::EMBEDDED;
-use crate::support::{Client, Memcached, Proxy, wait_until};
+use crate::support::{Client, Memcached, Process, Proxy, free_port, wait_until};
 
 type Fields = BTreeMap<String, String>;
 
@@ -130,6 +130,33 @@ fn the_fields_that_memcached_exporter_requires_are_there() {
             );
         }
         assert_eq!(settings["maxconns"], general["max_connections"]);
+    }
+}
+
+#[test]
+#[ignore = "needs memcached_exporter on the path"]
+fn memcached_exporter_scrapes_them() {
+    let server = Memcached::start();
+    for proxy in [Proxy::start(EMBEDDED, ""), Proxy::with_flags(&["--server", &server.address()])] {
+        proxy.client().set("k", "v");
+        assert_eq!([proxy.client().get("k"), proxy.client().get("j")], [Some("v".into()), None]);
+        let (mut exporter, port) = (Command::new("memcached_exporter"), free_port());
+        exporter.arg(format!("--memcached.address=127.0.0.1:{}", proxy.port));
+        exporter
+            .args([&format!("--web.listen-address=127.0.0.1:{port}"), "--memcached.timeout=30s"]);
+        let _exporter = Process::spawn(&mut exporter);
+        wait_until("it listens", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
+        let mut scrape = Client::connect(port);
+        scrape.send("GET /metrics HTTP/1.0\r\n\r\n");
+        let page = String::from_utf8(scrape.rest()).unwrap();
+        for line in [
+            "memcached_up 1",
+            "memcached_commands_total{command=\"get\",status=\"hit\"} 1",
+            "memcached_commands_total{command=\"get\",status=\"miss\"} 1",
+            "memcached_commands_total{command=\"set\",status=\"hit\"} 1",
+        ] {
+            assert!(page.lines().any(|it| it == line), "{line} is not in:\n{page}");
+        }
     }
 }
 

@@ -62,6 +62,15 @@ tests! {
     spymemcached_sasl: logs_in(&format!("{SPY} BINARY"));
 }
 
+/// It speaks the meta protocol, where Debian's Dalli 3 speaks binary.
+#[test]
+#[ignore = "needs Ruby 3.3 and `gem install dalli`"]
+fn dalli_5() {
+    let version = run("ruby -r dalli -e", &["print Dalli::VERSION"]).printed();
+    assert!(version.starts_with("5."), "this is Dalli {version}");
+    works("ruby dalli.rb");
+}
+
 #[test]
 fn memccapable() {
     // These expect an error for a delete with extra words, which memcached 1.6.45 accepts too.

@@ -12,3 +12,4 @@ mod outages;
 mod rig;
 mod slow;
 mod stopping;
+mod upgrade;

@@ -1,10 +1,11 @@
 //! Three servers and a gutter, 900 keys, and as many proxies as a test starts.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::gate::{Fault, Gate};
-use crate::support::{Client, Proxy, wait_until};
+use crate::support::{Client, Proxy, binary, wait_until};
 
 pub const KEYS: usize = 900;
 pub const BOARD: &str = "shuntly:b1:board";
@@ -70,6 +71,10 @@ impl Rig {
     }
 
     pub fn proxy(&self) -> Proxy {
+        self.proxy_as(&binary())
+    }
+
+    pub fn proxy_as(&self, binary: &Path) -> Proxy {
         let pool = |name: &str, gates: &[Gate], replicas: u8| {
             let servers = Vec::from_iter(gates.iter().map(|it| &it.address));
             let settings = &self.settings;
@@ -93,7 +98,7 @@ impl Rig {
             ),
         };
         let top = "threads = 2\n[shutdown]\ndeadline = \"2s\"\n";
-        Proxy::start(&format!("{top}{pools}"), &format!("return {routes}"))
+        Proxy::start_as(binary, &format!("{top}{pools}"), &format!("return {routes}"))
     }
 
     /// One that has read every key, so that it is connected and has seen every server up.
