@@ -47,6 +47,7 @@ fn the_chart_lints_and_renders_configs_that_pass_check() {
         ("values", &["Deployment", "StatefulSet"][..]),
         ("examples/daemonset", &["DaemonSet", "StatefulSet"]),
         ("examples/elasticache", &["Deployment"]),
+        ("examples/restricted", &["Deployment", "StatefulSet"]),
         ("examples/sidecars", &["StatefulSet"]),
     ] {
         let values = format!("--values={CHART}/{values}.yaml");
@@ -102,6 +103,59 @@ fn the_charts_nodes_keep_their_store_on_a_volume_if_asked() {
     for wrong in ["nodes.volume.size=12Gi", "nodes.engine=shuntly,nodes.volume.disk=1GiB"] {
         assert_eq!(finish(&mut render(wrong)).0, 1);
     }
+}
+
+/// Each rule of the chart's policies, as `TARGET:PORTS < PEERS`, with the chart's Pods by their kind.
+fn admitted(flags: &[&str]) -> Vec<String> {
+    let rendered = manifests(&succeed(tool("helm", &["template", CHART]).args(flags)));
+    let name = |peer: &Value| {
+        let labels = &peer["podSelector"]["matchLabels"];
+        let is_selected = |it: &&Value| {
+            labels.is_object()
+                && it["spec"]["template"].is_object()
+                && it["spec"]["selector"]["matchLabels"] == *labels
+        };
+        rendered
+            .iter()
+            .find(is_selected)
+            .map_or(peer.to_string(), |it| it["kind"].as_str().unwrap().into())
+    };
+    let mut rules = Vec::new();
+    for policy in rendered.iter().filter(|it| it["kind"] == "NetworkPolicy").map(|it| &it["spec"]) {
+        for rule in policy["ingress"].as_array().into_iter().flatten() {
+            let ports =
+                rule["ports"].as_array().unwrap().iter().map(|it| format!(":{}", it["port"]));
+            let peers = rule["from"].as_array().unwrap().iter().map(name);
+            rules.push(format!(
+                "{}{} < {}",
+                name(policy),
+                String::from_iter(ports),
+                String::from_iter(peers)
+            ));
+        }
+    }
+    rules
+}
+
+#[test]
+fn the_charts_network_policy_admits_only_who_is_named() {
+    let (on, nodes) = ("--set=networkPolicy.enabled=true", "StatefulSet:11211 < Deployment");
+    assert_eq!(admitted(&[]), [""; 0]);
+    let ports = "--set=networkPolicy.ports[0].port=11212";
+    assert_eq!(admitted(&[on, ports]), [r#"Deployment:11211:11212 < {"podSelector":{}}"#, nodes]);
+    assert_eq!(admitted(&[on, "--set-json=networkPolicy.clients=[]"]), [nodes]);
+
+    let rules = admitted(&["--values", &format!("{CHART}/examples/restricted.yaml")]);
+    assert_eq!(rules.len(), 5);
+    assert_says(
+        &rules.join("\n"),
+        &["Deployment:9150 < StatefulSet", "Deployment:9150 < {\"namespaceS"],
+    );
+
+    let (no_proxy, sidecars) =
+        ("--set=proxy.enabled=false", r#"--set-json=networkPolicy.sidecars=[{"podSelector":{}}]"#);
+    assert_eq!(admitted(&[on, no_proxy, sidecars]), [r#"StatefulSet:11211 < {"podSelector":{}}"#]);
+    assert_eq!(finish(&mut tool("helm", &["template", CHART, on, no_proxy])).0, 1);
 }
 
 #[test]

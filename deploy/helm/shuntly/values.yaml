@@ -1,5 +1,5 @@
 image:
-  # Build deploy/Dockerfile and push it to a registry that the cluster can reach.
+  # Build it with tools/release or deploy/Dockerfile, and push it to a registry that the cluster can reach.
   repository: shuntly
   # Default: the chart's appVersion.
   tag: ""
@@ -77,3 +77,16 @@ nodes:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+# Who may connect to these Pods. Each list holds NetworkPolicy peers, and an empty one admits nobody.
+networkPolicy:
+  enabled: false
+  # To the proxies' port 11211. This default is every Pod in the namespace.
+  clients:
+    - podSelector: {}
+  # More ports for those clients, if proxy.tables has listeners: [{ port: 11212, protocol: UDP }]
+  ports: []
+  # Straight to the cache nodes, which the chart's own proxies always may.
+  sidecars: []
+  # To the admin port, 9150.
+  monitoring: []
