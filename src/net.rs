@@ -1,14 +1,15 @@
 //! The byte streams that clients and servers are reached over.
 
+use std::any::Any;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use tokio::io::{AsyncRead, AsyncWrite};
 
-pub trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Any {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Any> Duplex for T {}
 
 /// TCP or a Unix socket, with or without TLS.
 pub type Stream = Box<dyn Duplex>;

@@ -126,7 +126,26 @@ pub struct Parser {
     starved: bool,
 }
 
+/// All that a parser knows between two commands: whether the client speaks binary, once it has spoken.
+pub struct Resting(Option<bool>);
+
+impl From<Resting> for Parser {
+    fn from(Resting(binary): Resting) -> Self {
+        let state = if binary.is_some() { State::Command } else { State::New };
+        Self { state, binary: binary == Some(true), ..Self::default() }
+    }
+}
+
 impl Parser {
+    /// `None` inside a command. The input must be empty.
+    pub fn resting(&self) -> Option<Resting> {
+        match self.state {
+            State::New => Some(Resting(None)),
+            State::Command => Some(Resting(Some(self.binary))),
+            _ => None,
+        }
+    }
+
     /// The size of the incomplete frame at the front of the input, or 0 if it is not known.
     pub fn wanted(&self) -> usize {
         self.wanted

@@ -24,7 +24,7 @@ pub mod udp;
 pub use decode::{Decoder, Expected};
 pub use dialect::Dialect;
 pub use encode::Encoder;
-pub use frame::{Control, Form, Frame, Limits, Parser, Style};
+pub use frame::{Control, Form, Frame, Limits, Parser, Resting, Style};
 pub use key::Key;
 pub use meta::{Meta, Verb};
 pub use render::Renderer;

@@ -1,4 +1,4 @@
-//! Turns an accepted socket into a client: socket options, then TLS.
+//! Gives a client its task: an accepted socket after its options and TLS, or a dormant one again.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::task::spawn_local;
 
-use super::client::Client;
-use super::parting::Thorough;
+use super::client::{Client, End};
+use super::dormant::{Dormant, stream_of};
+use super::seat::Seat;
 use super::worker::Worker;
 use crate::config::Listener;
 use crate::logging::limited;
@@ -27,32 +28,55 @@ pub struct Accepted {
 
 impl Accepted {
     pub(super) fn new(socket: Socket, peer: Option<SocketAddr>, listener: Arc<Listener>) -> Self {
-        let is_unix = matches!(listener.address, Address::Unix(_));
-        Self { stream: Box::new(move || stream_of(socket, is_unix)), peer, listener }
+        let own = listener.clone();
+        let stream = move || {
+            if !matches!(own.address, Address::Unix(_)) {
+                socket.set_tcp_nodelay(true)?;
+                socket
+                    .set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(300)))?;
+            }
+            stream_of(socket.into(), &own)
+        };
+        Self { stream: Box::new(stream), peer, listener }
     }
 }
 
-fn stream_of(socket: Socket, is_unix: bool) -> io::Result<Stream> {
-    if is_unix {
-        return Ok(Box::new(UnixStream::from_std(socket.into())?));
-    }
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(300)))?;
-    Ok(Box::new(Thorough(TcpStream::from_std(socket.into())?)))
-}
-
-/// `_seat` is kept until the client has gone.
+/// `seat` is kept until the client has gone.
 pub(super) async fn serve(
     worker: Rc<Worker>,
     Accepted { stream, peer, listener }: Accepted,
-    _seat: impl Sized,
+    seat: Seat,
 ) {
     // Boxed, or every idle client would carry the handshake's state.
     let Ok(stream) = Box::pin(secure(&worker, stream(), &listener)).await else { return };
-    let totals = worker.totals.clone();
-    totals.opened.add(1);
-    Client::new(worker, stream, peer, listener).await;
-    totals.closed.add(1);
+    worker.totals.opened.add(1);
+    spawn_local(attend(Client::new(worker, stream, peer, listener), seat));
+}
+
+/// Not an `async fn`, which would have room for the client twice.
+#[allow(clippy::manual_async_fn)]
+fn attend(mut client: Client, seat: Seat) -> impl Future<Output = ()> {
+    async move {
+        let end = (&mut client).await;
+        let worker = client.worker.clone();
+        match (end == End::Idle).then(|| client.into_dormant(seat)).flatten() {
+            Some(client) => {
+                worker.dormitory.keep(client).into_iter().for_each(|it| wake(&worker, it))
+            }
+            None => worker.totals.closed.add(1),
+        }
+    }
+}
+
+pub(super) fn wake(worker: &Rc<Worker>, client: Dormant) {
+    match Client::from_dormant(worker.clone(), client) {
+        Some((client, seat)) => _ = spawn_local(attend(client, seat)),
+        None => worker.totals.closed.add(1),
+    }
+}
+
+pub(super) async fn wake_on_input(worker: Rc<Worker>) {
+    worker.dormitory.wake_on_input(|client| wake(&worker, client)).await;
 }
 
 async fn secure(

@@ -11,7 +11,9 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::deadlines::{Deadlines, Parts};
+use super::dormant::{self, Dormant, Idleness};
 use super::pipeline::{FEW, FIRST_WINDOW, Pipeline, Turn};
+use super::seat::Seat;
 use super::session::{Pause, Phase, Session};
 use super::socket::Socket;
 use super::worker::Worker;
@@ -31,8 +33,16 @@ const TRIFLE: u64 = 2 << 10;
 /// A stop spares a connection this young: its first request may not have been read yet.
 const YOUTH: Duration = Duration::from_millis(250);
 
+/// Why a client's task ends.
+#[derive(PartialEq)]
+pub enum End {
+    Closed,
+    /// It is to become dormant.
+    Idle,
+}
+
 pub struct Client {
-    worker: Rc<Worker>,
+    pub(super) worker: Rc<Worker>,
     socket: Socket,
     session: Session,
     renderer: Renderer,
@@ -44,6 +54,7 @@ pub struct Client {
     opened: Time,
     /// When a stop stops taking its commands.
     last_call: Option<Time>,
+    idleness: Idleness,
     registered: bool,
 }
 
@@ -54,11 +65,16 @@ impl Client {
         peer: Option<SocketAddr>,
         listener: Arc<Listener>,
     ) -> Self {
-        let opened = worker.clock.now();
         let peer = peer.map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port()));
+        let origin = Tree::origin(worker.proxy.next_client(), peer, &listener);
+        Self::of(worker, stream, origin, listener)
+    }
+
+    fn of(worker: Rc<Worker>, stream: Stream, origin: Rc<Origin>, listener: Arc<Listener>) -> Self {
+        let opened = worker.clock.now();
         Self {
             last_call: worker.stopping.get().then(|| opened + YOUTH),
-            origin: Tree::origin(worker.proxy.next_client(), peer, &listener),
+            origin,
             worker,
             socket: Socket::new(stream),
             session: Session::new(listener),
@@ -68,8 +84,44 @@ impl Client {
             generation: 0,
             window: FIRST_WINDOW,
             opened,
+            idleness: Idleness::default(),
             registered: false,
         }
+    }
+
+    pub(super) fn into_dormant(mut self, seat: Seat) -> Option<Dormant> {
+        Some(Dormant {
+            socket: dormant::socket_of(self.socket.stream.take()?).ok()?,
+            client: self.origin.client,
+            peer: self.origin.peer,
+            listener: self.session.listener.clone(),
+            parser: self.session.parser.resting()?,
+            idleness: self.idleness.after_waking(),
+            seat,
+        })
+    }
+
+    pub(super) fn from_dormant(worker: Rc<Worker>, dormant: Dormant) -> Option<(Self, Seat)> {
+        let Dormant { socket, client, peer, listener, parser, idleness, seat } = dormant;
+        let stream = dormant::stream_of(socket, &listener).ok()?;
+        let mut woken = Self::of(worker, stream, Tree::origin(client, peer, &listener), listener);
+        (woken.session.parser, woken.session.authenticated) = (parser.into(), true);
+        woken.idleness = idleness;
+        Some((woken, seat))
+    }
+
+    /// Whether it has been idle for long, and a [`Dormant`] would lose nothing of it.
+    #[cold]
+    fn may_be_dormant(&mut self) -> bool {
+        let Self { worker, socket, session, .. } = self;
+        self.idleness.is_long(worker.sweep.get(), socket.moved())
+            && !worker.stopping.get()
+            && socket.input.is_empty()
+            && socket.out.is_empty()
+            && socket.stream.as_ref().is_some_and(dormant::is_bare)
+            && session.is_serving()
+            && session.authenticated
+            && session.parser.resting().is_some()
     }
 
     /// Moves to the newest tree, unless requests are still on an older one.
@@ -265,9 +317,9 @@ fn feed_at_pace(
 }
 
 impl Future for Client {
-    type Output = ();
+    type Output = End;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<End> {
         let (now, client) = (self.worker.clock.now(), self.get_mut());
         if !std::mem::replace(&mut client.registered, true) {
             client.worker.clients.borrow_mut().insert(client.origin.client, cx.waker().clone());
@@ -290,6 +342,9 @@ impl Future for Client {
         pipeline.charge_for_slots();
         if pipeline.is_empty() {
             client.worker.return_pipeline(pipeline);
+            if client.idleness.sweep != client.worker.sweep.get() && client.may_be_dormant() {
+                return Poll::Ready(End::Idle);
+            }
         } else {
             pipeline.mailbox.listen(cx.waker());
             client.pipeline = Some(pipeline);
@@ -299,7 +354,7 @@ impl Future for Client {
         }
         let is_answered =
             matches!(client.session.phase, Phase::Closing) && client.pipeline.is_none();
-        client.socket.close(cx, is_answered)
+        client.socket.close(cx, is_answered).map(|()| End::Closed)
     }
 }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 
 use super::allowance::Allowance;
+use super::dormant::Dormitory;
 use super::pipeline::Pipeline;
 use crate::clock::{Clock, Time};
 use crate::gate::Gate;
@@ -27,6 +28,8 @@ const BATCH_WAIT: Duration = Duration::from_millis(5);
 const RETIREMENT: Duration = Duration::from_millis(10);
 /// Spare pipelines that outlast a second of traffic.
 const MOST_SPARES: usize = 128;
+/// With fewer clients that have a task, none becomes dormant. A sweep wakes so many at a time.
+const CROWD: usize = 128;
 
 pub(super) struct Worker {
     pub proxy: Arc<Proxy>,
@@ -42,6 +45,9 @@ pub(super) struct Worker {
     pub last_look: Cell<Time>,
     /// Every client's task, by its number.
     pub clients: RefCell<BTreeMap<u64, Waker>>,
+    pub dormitory: Dormitory,
+    /// Counts the times that they have all been woken, to see whether they are idle.
+    pub sweep: Cell<u8>,
     /// Borrowed by clients with requests in flight, so that an idle client holds none.
     #[allow(clippy::vec_box)]
     spare_pipelines: RefCell<Vec<Box<Pipeline>>>,
@@ -82,6 +88,8 @@ impl Worker {
             last_fed: Cell::default(),
             last_look: Cell::default(),
             clients: RefCell::default(),
+            dormitory: Dormitory::default(),
+            sweep: Cell::default(),
             spare_pipelines: RefCell::default(),
             batches: Gate::default(),
             allowance: Allowance::default(),
@@ -168,17 +176,35 @@ impl Worker {
         self.allowance.deal().await;
     }
 
+    /// Lets idle clients become dormant. Returns whether many have.
+    async fn sweep(&self) -> bool {
+        let (before, mut next) = (self.clients.borrow().len(), 0);
+        if before <= CROWD {
+            return false;
+        }
+        self.sweep.update(|sweep| sweep.wrapping_add(1));
+        for _ in 0..before.div_ceil(CROWD) {
+            for (client, waker) in self.clients.borrow().range(next..).take(CROWD) {
+                next = client + 1;
+                waker.wake_by_ref();
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.clients.borrow().len() + CROWD < before
+    }
+
     /// Gives memory back after a burst.
     async fn tidy(self: Rc<Self>) {
         let mut seen = 0;
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
+            let has_thinned = self.sweep().await;
             let is_quiet = std::mem::replace(&mut seen, self.totals.bytes_read.get()) == seen;
             let mut spare = self.spare_pipelines.borrow_mut();
             let (before, kept) = (spare.len(), if is_quiet { 1 } else { MOST_SPARES });
             spare.retain(|pipeline| !pipeline.is_large());
             spare.truncate(kept);
-            if buffer::trim() || before > kept {
+            if buffer::trim() || before > kept || has_thinned {
                 sys::give_back();
             }
         }

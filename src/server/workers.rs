@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 
 use super::admission::{self, Accepted};
+use super::seat::Seat;
 use super::udp;
 use super::worker::Worker;
 use crate::generation::{Generation, Proxy};
@@ -27,15 +28,6 @@ pub enum Order {
     Settle,
     /// Finish what is in flight and close every client.
     Stop,
-}
-
-/// One connection's place in its worker's count.
-pub struct Seat(Arc<AtomicUsize>);
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
 }
 
 /// A worker that has yet to run.
@@ -79,6 +71,7 @@ impl Job {
         if has_own_thread {
             spawn_local(worker.tree().worker.turns.scripts.clone().deal(sys::tick()));
         }
+        spawn_local(admission::wake_on_input(worker.clone()));
         while let Some(order) = self.orders.recv().await {
             obey(&worker, order);
         }
@@ -98,7 +91,10 @@ fn obey(worker: &Rc<Worker>, order: Order) {
             spawn_local(async move { done.send(worker.prepare(generation).await) });
         }
         Order::Settle => worker.settle(),
-        Order::Stop => worker.stop(),
+        Order::Stop => {
+            worker.stop();
+            worker.dormitory.take_all().into_iter().for_each(|it| admission::wake(worker, it));
+        }
     }
 }
 
@@ -139,8 +135,7 @@ impl Workers {
     /// Gives a connection or a UDP socket to the worker that has the fewest.
     pub fn deal(&self, order: impl FnOnce(Seat) -> Order) {
         if let Some(worker) = self.0.iter().min_by_key(|worker| worker.clients.load(Relaxed)) {
-            worker.clients.fetch_add(1, Relaxed);
-            let _ = worker.orders.send(order(Seat(worker.clients.clone())));
+            let _ = worker.orders.send(order(Seat::among(&worker.clients)));
         }
     }
 

@@ -4,6 +4,7 @@
 mod account;
 mod bounds;
 mod clients;
+mod dormant;
 mod fairness;
 mod growth;
 mod memory;
