@@ -65,6 +65,8 @@ pub struct Journey {
     pub is_repeat: Cell<bool>,
     /// The plain path has found the read overdue, and has paid for its hedge.
     pub is_overdue: Cell<bool>,
+    /// A hedged read has been decided, so what its other copy answers reaches no client.
+    pub(super) is_decided: Cell<bool>,
     /// A function has sent a write, so it must not run again.
     pub is_final: Cell<bool>,
     /// Set for a read that its client will make again, once there is memory for its value.
@@ -156,6 +158,7 @@ impl Context {
             meter: Cell::default(),
             is_repeat: Cell::default(),
             is_overdue: Cell::default(),
+            is_decided: Cell::default(),
             is_final: Cell::default(),
             claim: Cell::default(),
             lacked: Cell::default(),

@@ -90,14 +90,18 @@ async fn race(
     // Any `mg` can take the right to recompute a stale item, which must not be lost with the loser.
     let may_lack_right =
         |it: &Reply| it.already_won || (it.is_miss() && request.meta.verb.is_some());
+    let leave = |loser| {
+        context.journey.is_decided.set(true);
+        spawn_local(loser);
+    };
     let (first, second) = match select(first, second).await {
         Either::Left((reply, second)) if !reply.is_failed() && !may_lack_right(&reply) => {
-            spawn_local(second);
+            leave(second);
             return (0, reply);
         }
         Either::Right((hit, first)) if hit.is_ok() && !hit.is_leased() => {
             context.count(Event::HedgeWon);
-            spawn_local(first);
+            leave(first);
             return (1, hit);
         }
         Either::Left((reply, second)) => (reply, second.await),

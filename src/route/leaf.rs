@@ -178,7 +178,7 @@ impl Leaf {
         let mut reply = self.obtain(request, context).await;
         if reply.is_failed() {
             self.failed(request, context);
-        } else if reply.won && !request.can_win() {
+        } else if reply.won && (!request.can_win() || context.journey.is_decided.get()) {
             reply = Box::pin(self.give_back(request, reply, context)).await;
         }
         let in_doubt = reply.sent && !request.is_repeatable();

@@ -177,8 +177,8 @@ impl Proxy {
         all.filter_map(trouble).collect()
     }
 
-    pub fn late_writes(&self) -> u64 {
-        self.service.proxy.host.meters.total(Event::LateWrite)
+    pub fn total(&self, event: Event) -> u64 {
+        self.service.proxy.host.meters.total(event)
     }
 }
 

@@ -17,6 +17,7 @@ use super::history::Kind;
 use super::log::Log;
 use super::scenario::Scenario;
 use super::world::World;
+use crate::meter::Event;
 
 /// The batches of all clients together, and about how many milliseconds they take.
 const BATCHES: u64 = 72;
@@ -56,19 +57,21 @@ pub async fn run(seed: u64, may_share: bool, log: Log) -> (Vec<String>, Tally) {
     } else {
         sleep(3 * LONGEST).await;
     }
-    let late_writes = if world.scenario.has_faults { world.late_writes() } else { 0 };
+    let late_writes = if world.scenario.has_faults { world.total(Event::LateWrite) } else { 0 };
     for kind in [Kind::Get, Kind::Set, Kind::Get] {
         sweep(world, kind, rng).await;
     }
     Client::new(world, 0, rng.fork()).make_stale().await;
     // A server can be slow with no fault, by its paths, and a late write may be deleted there.
-    let (mut keys, has_late) = (world.scenario.keys.clone(), world.late_writes() > late_writes);
+    let (mut keys, has_late) =
+        (world.scenario.keys.clone(), world.total(Event::LateWrite) > late_writes);
     keys.iter_mut().for_each(|key| key.traits.forgets |= has_late && key.traits.copies);
-    let mut arrivals = Arrivals::default();
+    let (mut arrivals, has_hedged) = (Arrivals::default(), world.total(Event::Hedge) > 0);
     for mut server in world.servers.iter().map(|server| server.0.lock()) {
         arrivals.unrepeatable.append(&mut server.arrivals.unrepeatable);
         arrivals.stored.append(&mut server.arrivals.stored);
-        arrivals.refill_has_won |= server.arrivals.refill_has_won;
+        arrivals.has_borrowed |=
+            server.arrivals.has_borrowed || (has_hedged && server.has_got_right_back);
     }
     // A proxy tells of its lapses as it ends.
     world.machines.iter().for_each(|it| drop(it.proxy.take()));

@@ -35,6 +35,8 @@ pub struct Machine {
     pub stalled_until: Instant,
     pub mischief: Option<(Mischief, Instant)>,
     pub arrivals: Arrivals,
+    /// A proxy has given back the right to recompute an item.
+    pub has_got_right_back: bool,
     connections: JoinSet<io::Result<()>>,
     rng: Rng,
     log: Log,
@@ -98,7 +100,8 @@ impl Machine {
     fn record(&mut self, machine: usize, command: &Command<'_>, reply: &[u8]) {
         let line = command.line;
         let is_refill = line.ends_with(" c t u k") || line.ends_with(" v f t u c k");
-        self.arrivals.refill_has_won |= is_refill && reply.windows(3).any(|it| it == b" W\r");
+        self.arrivals.has_borrowed |= is_refill && reply.windows(3).any(|it| it == b" W\r");
+        self.has_got_right_back |= line.starts_with("md ") && line.contains(" I C");
         // `chunk` appends under a token, and again if that is refused.
         if !(line.starts_with("get") || (line.ends_with(" MA") && reply.starts_with(b"EX"))) {
             self.arrivals.unrepeatable.extend(unrepeatable(line, command.data));
@@ -126,6 +129,7 @@ impl Server {
             stalled_until: Instant::now(),
             mischief: None,
             arrivals: Arrivals::default(),
+            has_got_right_back: false,
             connections: JoinSet::new(),
             rng: rng.fork(),
             log: log.clone(),

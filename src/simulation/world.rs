@@ -11,6 +11,7 @@ use super::pipe::{Path, SharedPath};
 use super::proxy::{Proxy, Uplink};
 use super::scenario::{Files, Scenario};
 use super::server::Server;
+use crate::meter::Event;
 
 /// How far a proxy's wall clock can be from the servers', in seconds.
 const MOST_SKEW: u64 = 300;
@@ -88,8 +89,8 @@ impl World {
     }
 
     /// Of the proxies that are running.
-    pub fn late_writes(&self) -> u64 {
-        let of = |machine| self.proxy(machine).as_ref().map_or(0, Proxy::late_writes);
+    pub fn total(&self, event: Event) -> u64 {
+        let of = |machine| self.proxy(machine).as_ref().map_or(0, |it| it.total(event));
         (0..self.machines.len()).map(of).sum()
     }
 

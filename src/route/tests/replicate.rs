@@ -14,6 +14,16 @@ fn reads_prefer_the_own_zone_and_tokens_come_from_the_authority() {
 }
 
 #[test]
+fn a_miss_does_not_cost_the_right_to_recompute_that_its_hedge_got() {
+    play(
+        "replicate { a, b, hedge = '5ms' }",
+        "mg k v    | a mg k v = later miss
+         wait 10ms | b mg k v = hit x X W
+         release   |                                    | hit x W",
+    );
+}
+
+#[test]
 fn a_late_read_is_hedged_once_and_only_a_hit_wins() {
     play(
         "replicate { a, b, cache, hedge = '5ms' }",

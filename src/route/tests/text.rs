@@ -78,6 +78,7 @@ pub fn reply(text: &str) -> Reply {
                 ("t", "?") => Reply { lacks_ttl: true, ..hit },
                 ("t", ttl) => Reply { ttl: Some(ttl.parse().unwrap()), ..hit },
                 ("X", "") => Reply { stale: true, ..hit },
+                ("W", "") => Reply { won: true, ..hit },
                 _ => panic!("{flag:?} is not a flag"),
             })
         }

@@ -16,8 +16,8 @@ pub struct Arrivals {
     pub unrepeatable: Vec<u64>,
     /// Those whose value was stored.
     pub stored: Vec<u64>,
-    /// A refill has held the right to recompute some item, until it could give that back.
-    pub refill_has_won: bool,
+    /// A refill or a hedge may have held the right to recompute an item, until it gave that back.
+    pub has_borrowed: bool,
 }
 
 type Verdict = Result<(), String>;
@@ -44,7 +44,7 @@ pub fn check(history: &[Operation], keys: &[Key], arrivals: &Arrivals) -> Vec<St
                 item.arrived_duly(it, sent(it.id), stored(it.id)),
                 item.error_is_explained(it),
                 item.miss_is_explained(it),
-                item.one_client_recomputes(it, arrivals.refill_has_won),
+                item.one_client_recomputes(it, arrivals.has_borrowed),
             ]);
         }
     }
@@ -204,7 +204,7 @@ impl Item<'_> {
     }
 
     /// After `md` with `I`, the first `mg` gets `W`, and only the later ones get `Z`.
-    fn one_client_recomputes(&self, read: &Operation, refill_has_won: bool) -> Verdict {
+    fn one_client_recomputes(&self, read: &Operation, has_borrowed: bool) -> Verdict {
         if read.mark.is_none() || self.key.traits.refuses {
             return Ok(());
         }
@@ -237,7 +237,7 @@ impl Item<'_> {
             let can_win = it.protocol == Protocol::Meta && it.kind.retrieves();
             !(it.id == read.id || can_win || it.precedes(read) || read.precedes(it))
         };
-        let may_be_held = refill_has_won || all().any(may_hold);
+        let may_be_held = has_borrowed || all().any(may_hold);
         match winners.any(|it| !read.precedes(it) && !is_spent(it)) || may_be_held {
             true => Ok(()),
             false => breach("wrong reply: told that another recomputes, but none does", &[read]),

@@ -128,7 +128,7 @@ fn servers_must_see_a_write_as_often_as_was_promised() {
         let arrivals = Arrivals {
             unrepeatable: unrepeatable.into(),
             stored: stored.into(),
-            refill_has_won: false,
+            has_borrowed: false,
         };
         verdict_on(key, &history(&[(kind, "")]), &arrivals)
     };
