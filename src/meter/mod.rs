@@ -177,8 +177,14 @@ impl Meter {
     /// So many requests took this long each.
     #[inline]
     pub fn time(&self, requests: u64, micros: u64) {
-        let usual = USUAL_BUCKETS.get(micros.div_ceil(BUCKET_MICROS[0]) as usize);
-        self.buckets[usual.map_or_else(|| bucket(micros), |&it| it.into())].add(requests);
+        const STEP: u32 = BUCKET_MICROS[0] as u32;
+        #[allow(clippy::manual_div_ceil)]
+        let index = match micros <= 255 * BUCKET_MICROS[0] {
+            // In 32 bits, and rounded up by hand, the division is one multiplication.
+            true => USUAL_BUCKETS[usize::from(((micros as u32 + STEP - 1) / STEP) as u8)].into(),
+            false => bucket(micros),
+        };
+        self.buckets[index].add(requests);
         self.micros.add(requests * micros);
     }
 

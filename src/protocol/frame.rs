@@ -222,11 +222,21 @@ impl Parser {
     #[inline(always)]
     pub fn next_inner_key(&mut self, input: &mut Input) -> Option<(Request, Form)> {
         let State::Keys { command, ttl, left, .. } = &mut self.state else { return None };
-        let key = Key::first_of(input.get(..*left)?.strip_prefix(b" ")?)?;
+        let key = Key::first_of(input.get(..*left)?.strip_prefix(b" ")?, b" ")?;
         input.consume(1 + key.len());
         *left -= 1 + key.len();
         let request = Request { ttl: *ttl, ..Request::new(*command, key) };
         Some((request, Form::new(Style::Key { last: false }, false)))
+    }
+
+    /// The same for a whole get of one key, with more input behind it.
+    #[inline(always)]
+    pub fn next_lone_key(&mut self, input: &mut Input) -> Option<(Request, Form)> {
+        let is_at_line = matches!(self.state, State::Command) && !self.binary;
+        (is_at_line && self.scanned == 0 && !self.starved).then_some(())?;
+        let key = Key::first_of(input.strip_prefix(b"get ")?, b"\r\n")?;
+        input.consume(key.len() + 6);
+        Some((Request::new(Command::Get, key), Form::new(Style::Key { last: true }, false)))
     }
 
     fn skip(&mut self, len: usize) {

@@ -64,12 +64,12 @@ impl Key {
         Self { hash, storage: Storage::Short(short) }
     }
 
-    /// The short key that a space ends at the front of a long text, found and copied in one pass.
+    /// The short key before `end` at the front of a long text, found and copied in one pass.
     #[inline(always)]
-    pub(super) fn first_of(text: &[u8]) -> Option<Self> {
+    pub(super) fn first_of(text: &[u8], end: &[u8]) -> Option<Self> {
         let words = text.first_chunk::<{ SHORT + 2 }>()?.as_chunks().0.iter();
         let len = words.zip(0..).find_map(|(word, index)| Some(index * 8 + first_blank(word)?))?;
-        ((1..=SHORT).contains(&len) && text[len] == b' ').then_some(())?;
+        ((1..=SHORT).contains(&len) && text[len..].starts_with(end)).then_some(())?;
         let short = Short { bytes: *text.first_chunk()?, len: len as u8, is_graphic: true };
         Some(Self { hash: xxh3_64(&text[..len]), storage: Storage::Short(short) })
     }
@@ -200,7 +200,7 @@ mod tests {
     fn the_first_of_a_text_is_its_first_word_or_nothing() {
         for len in 0..=SHORT + 8 {
             let key = Vec::from_iter((0..len).map(|at| [b'!', 0xff, 0x80, 0xa0][at % 4]));
-            let first = |end: u8| Key::first_of(&[&key[..], &[end], &[b'x'; SHORT]].concat());
+            let first = |end: u8| Key::first_of(&[&key[..], &[end], &[b'x'; SHORT]].concat(), b" ");
             let expected = (1..=SHORT).contains(&len).then(|| Key::new(&key));
             assert_eq!(first(b' ').map(|it| it.hash()), expected.as_ref().map(Key::hash));
             assert_eq!((first(b' '), first(b'\t')), (expected, None));

@@ -88,16 +88,25 @@ impl Session {
     #[inline(never)]
     fn parse(&mut self, input: &mut Input, pipeline: &mut Pipeline, turn: &mut Turn<'_>) -> Pause {
         while pipeline.has_room(turn) {
-            if !self.parser.is_mid_command() {
+            let is_mid_command = self.parser.is_mid_command();
+            if !is_mid_command {
                 if self.is_ending {
                     self.phase = Phase::Closing;
                     break;
                 }
                 self.started = turn.now;
-            } else if self.authenticated
-                && let Some((request, form)) = self.parser.next_inner_key(input)
-            {
+            }
+            if !self.authenticated {
+            } else if is_mid_command {
+                if let Some((request, form)) = self.parser.next_inner_key(input) {
+                    match pipeline.start(request, form, self.started, turn) {
+                        true => continue,
+                        false => return Pause::Blocked,
+                    }
+                }
+            } else if let Some((request, form)) = self.parser.next_lone_key(input) {
                 match pipeline.start(request, form, self.started, turn) {
+                    true if input.is_empty() => return Pause::NeedsInput,
                     true => continue,
                     false => return Pause::Blocked,
                 }

@@ -40,8 +40,9 @@ pub fn frames<'a>(reads: impl IntoIterator<Item = &'a [u8]>) -> Vec<Frame> {
         let mut hurries = false;
         while let Some(frame) = {
             hurries = !hurries;
-            let inner = hurries.then(|| parser.next_inner_key(&mut input)).flatten();
-            inner
+            let shortcut =
+                || parser.next_inner_key(&mut input).or_else(|| parser.next_lone_key(&mut input));
+            (hurries.then(shortcut).flatten())
                 .map(|(request, form)| Frame::Request(request, form))
                 .or_else(|| parser.next(&mut input, &Tight))
         } {
