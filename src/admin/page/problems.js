@@ -175,7 +175,7 @@ function ofProxy({ config, fleet, history, buffer_bytes: used, buffer_limit_byte
       tone: "warn",
       title: "Some proxy may serve stale values",
       details: lapses.slice(0, MOST_NAMED).map((it) => `${it.server}, ${span(it.last_seconds_ago)} ago: ${it.meaning}.`),
-      advice: "If stale values matter, flush the server. The manual's page on monitoring has each cause.",
+      advice: "If stale values matter, flush the server, but not while it has the only copy of its keys, as during a refill. The manual's page on monitoring has each cause.",
     },
     used > 0.9 * limit && {
       tone: "warn",
