@@ -7,14 +7,14 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::overlap::{Commit, Scope};
 use super::{Context, Invalidation, Node};
 use crate::buffer;
 use crate::clock::Time;
-use crate::protocol::{Command, Reply, Request};
+use crate::protocol::{Command, Key, Reply, Request};
 
 /// A delete that takes less than this has ended by the time that its rival is checked.
 const QUICK: Duration = Duration::from_millis(150);
@@ -24,6 +24,7 @@ const BEAT_MICROS: u64 = 100_000;
 const FRESH: Duration = Duration::from_millis(500);
 /// Per worker. Past it, reads are answered from the source and nothing is copied.
 const MOST_WAITING: usize = 20_000;
+const MOST_LOOKS: usize = 3;
 
 /// Whether a value that was asked for at this time may still be copied.
 pub(super) fn may_copy(source: &Node, asked: Time, context: &Context) -> bool {
@@ -39,43 +40,86 @@ pub(super) fn due(now: Time) -> Time {
 }
 
 /// Call once `add` has been sent to the target, under `commit`.
-pub(super) fn after_copy(target: &Rc<Node>, source: &Rc<Node>, add: &Request, commit: Commit) {
+pub(super) fn after_copy(
+    scope: Scope,
+    target: &Rc<Node>,
+    source: &Rc<Node>,
+    add: &Request,
+    commit: Commit,
+) {
     if !source.traits.is_shared {
         return;
     }
     let (target, source, context) =
         (target.clone(), source.clone(), commit.context.detached().aside());
-    let (key, copied) = (add.key.clone(), xxh3_64(&add.value));
-    let due = due(context.now());
+    let (due, check) = (due(context.now()), commit.check(&context));
     context.journey.worker.rechecks.update(|count| count + 1);
-    let check = commit.check(&context);
+    let copied = Copied { scope, key: add.key.clone(), digest: xxh3_64(&add.value), context };
     tokio::task::spawn_local(async move {
-        let is_copied = |it: &Reply| it.is_ok() && xxh3_64(it.data()) == copied;
-        let read = async |route: &Node, command| {
-            route.call(&Request::new(command, key.clone()), &context).await
-        };
+        let Copied { context, .. } = &copied;
         // The token tells the copy from a later write of the same value, which waits for the commit.
-        let token = Some(read(&target, Command::Gets).await).filter(is_copied).map(|it| it.cas);
-        drop(commit);
+        let token = async {
+            let found = copied.read(&target, Command::Gets).await;
+            drop(commit);
+            copied.is_in(&found).then_some(found.cas)
+        };
+        let (token, early) = join(token, copied.read(&source, Command::Get)).await;
+        let had_gone = !early.is_failed() && !copied.is_in(&early);
+        drop(early);
         tokio::time::sleep_until(context.host().clock.instant(due)).await;
         context.journey.since.set(Some(due));
-        let original = read(&source, Command::Get).await;
+        let original = copied.read(&source, Command::Get).await;
         context.journey.since.set(None);
         drop(check);
-        if !original.is_failed() && !is_copied(&original) {
-            let found = read(&target, Command::Gets).await;
-            // Marking the copy stale gives it a new token too.
-            let is_marked =
-                async || target.call(&Request::meta_get(key.clone(), b"u"), &context).await.stale;
-            if found.is_failed()
-                || (is_copied(&found)
-                    && (token.is_none_or(|it| it == found.cas) || is_marked().await))
-            {
-                context.invalidate(&target, &key).await;
-            }
+        if had_gone || (!original.is_failed() && !copied.is_in(&original)) {
+            copied.take_back(&target, token).await;
+        }
+        // It has been copied back from the target, and each would vouch for the other.
+        if had_gone && copied.is_in(&original) {
+            copied.take_back(&source, None).await;
         }
         context.journey.worker.rechecks.update(|count| count - 1);
     });
+}
+
+/// A value that has been copied.
+struct Copied {
+    scope: Scope,
+    key: Key,
+    digest: u64,
+    context: Context,
+}
+
+impl Copied {
+    async fn read(&self, route: &Node, command: Command) -> Reply {
+        route.call(&Request::new(command, self.key.clone()), &self.context).await
+    }
+
+    fn is_in(&self, reply: &Reply) -> bool {
+        reply.is_ok() && xxh3_64(reply.data()) == self.digest
+    }
+
+    async fn may_be_on(&self, route: &Node, token: Option<u64>) -> bool {
+        let found = self.read(route, Command::Gets).await;
+        // Marking the copy stale gives it a new token too.
+        let peek = Request::meta_get(self.key.clone(), b"u");
+        let is_marked = async || route.call(&peek, &self.context).await.stale;
+        found.is_failed()
+            || (self.is_in(&found) && (token.is_none_or(|it| it == found.cas) || is_marked().await))
+    }
+
+    /// Looks again if one of this proxy's writes gets in between, which may have replaced it.
+    async fn take_back(&self, route: &Rc<Node>, token: Option<u64>) {
+        for _ in 0..MOST_LOOKS {
+            let permit = self.scope.permit(&self.key, &self.context);
+            if !self.may_be_on(route, token).await {
+                return;
+            } else if permit.is_some_and(|it| it.commit(&self.context).is_some()) {
+                break;
+            }
+        }
+        self.context.invalidate(route, &self.key).await;
+    }
 }
 
 /// A touch leaves a copy's token as it was, so invalidating the source would look like a delete to

@@ -92,7 +92,7 @@ pub(super) async fn fill(
             context.count(Event::Fill);
         }
         if added.is_ok() || (added.is_failed() && added.sent) {
-            recheck::after_copy(target, source, &add, commit);
+            recheck::after_copy(scope, target, source, &add, commit);
         } else if added.is_miss() && request.wants_token {
             // The target holds nothing, like a fading layout, so the token must be the source's.
             drop(commit);

@@ -34,8 +34,10 @@ const SEEDS: Range<u64> = 0..300;
 /// A plain `cargo test` runs only the seeds below this.
 const QUICK: u64 = 50;
 /// Seeds beyond those that have found a fault. A change to the generator gives them other runs.
-const PINNED: &[u64] =
-    &[1415, 1585, 1591, 1711, 1872, 2967, 11477, 12399, 12803, 14944, 16443, 17794, 20515, 22010];
+const PINNED: &[u64] = &[
+    1415, 1585, 1591, 1711, 1872, 2967, 11477, 12399, 12803, 14944, 16443, 17794, 20515, 22010,
+    31573, 39525,
+];
 /// The percentage of reads across proxies that must have no excuse for a stale value.
 const LEAST_HELD: u64 = 18;
 /// Real time, for a loop that never yields.
