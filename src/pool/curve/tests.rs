@@ -151,7 +151,10 @@ async fn a_hot_key_that_is_not_sampled_still_counts() {
 #[tokio::test(start_paused = true)]
 async fn memory_is_fixed_however_many_keys_come() {
     let mut rig = Rig::new();
-    assert_eq!(rig.after(1, 0..6000).await.last(), Some(&(128, 0)));
+    // Over three seconds, which keeps to the budget of samples.
+    rig.read(0..2000).await;
+    rig.read(2000..4000).await;
+    assert_eq!(rig.after(1, 4000..6000).await.last(), Some(&(128, 0)));
     let ladder = rig.curve.ladder.lock();
     let items = Vec::from_iter(ladder.rungs.iter().map(|rung| rung.miniature.items()));
     assert!(items.iter().all(|items| (200..=2048).contains(items)), "{items:?}");
