@@ -2,17 +2,18 @@
 //!
 //! A copy takes a [`Permit`] before it reads its source. Any write that overlaps the read spoils
 //! the permit. A write that begins after the copy has committed waits for the copy to land. So a
-//! copy never overwrites a newer write and never undoes a delete or a flush.
+//! copy never overwrites a newer write and never undoes a delete, a drop or a flush.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Context;
-use crate::protocol::Key;
+use super::{Answer, Context, Node};
+use crate::protocol::{Key, Reply, Request};
 
 const SHARDS: usize = 64;
 /// A copy ends within its servers' timeouts; this only guards against a script that stalls one.
@@ -93,6 +94,20 @@ impl Overlaps {
         let result = flush.await;
         self.flushes_ended.fetch_add(1, SeqCst);
         result
+    }
+}
+
+/// Runs a write to routes that copies are made between. The drop of a namespace below them writes
+/// keys that cannot be named, so it counts as a write to every key.
+pub(super) fn writing<'a>(
+    routes: impl IntoIterator<Item = &'a Rc<Node>>,
+    request: &Request,
+    context: &'a Context,
+    write: impl Future<Output = Reply> + 'a,
+) -> Answer<'a> {
+    match request.is_drop() && routes.into_iter().any(|it| it.traits.drops_namespaces) {
+        true => Box::pin(context.proxy().overlaps.flushing(write)),
+        false => Box::pin(write),
     }
 }
 

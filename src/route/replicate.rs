@@ -15,7 +15,7 @@ use futures_util::future::join_all;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::failover::first_answer;
-use super::overlap::Scope;
+use super::overlap::{Scope, writing};
 use super::quorum::{self, took};
 use super::warm::{copy_of, fill, read_for_copy};
 use super::{
@@ -313,7 +313,8 @@ impl Route for Replicate {
         if self.rules.repair {
             context.host().refills.note_request(&request.key, context.now());
         }
-        Box::pin(async { self.rules.call(&Vec::from_iter(&self.copies), request, context).await })
+        let call = async { self.rules.call(&Vec::from_iter(&self.copies), request, context).await };
+        writing(&self.copies, request, context, call)
     }
 
     fn invalidate<'a>(

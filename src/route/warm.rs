@@ -10,7 +10,7 @@ use std::sync::Weak;
 use std::time::Duration;
 
 use super::inspection::Role;
-use super::overlap::Scope;
+use super::overlap::{Scope, writing};
 use super::recheck;
 use super::{Answer, Context, Explanation, Invalidation, Node, Plan, Route, Traits, Walk, fan_out};
 use crate::meter::Event;
@@ -183,7 +183,9 @@ impl Route for Warm {
     fn call<'a>(&'a self, request: &'a Request, context: &'a Context) -> Answer<'a> {
         match request.is_read() {
             true => Box::pin(async { self.read(request, context).await.reply }),
-            false => Box::pin(self.write(request, context)),
+            false => {
+                writing([&self.new, &self.old], request, context, self.write(request, context))
+            }
         }
     }
 
