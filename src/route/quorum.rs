@@ -13,7 +13,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::Notify;
-use tokio::time::sleep;
+use tokio::task::spawn_local;
+use tokio::time::{sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Context, Node};
@@ -24,6 +25,8 @@ use crate::protocol::{Command, Key, Reply, Request, Status};
 
 /// By then, a write that reached the late server first has reached the other copies too.
 const CHECK_AFTER: Duration = Duration::from_millis(150);
+/// The key is withheld meanwhile, and a copy on the late server itself would wait for that to end.
+const CHECK_PATIENCE: Duration = Duration::from_secs(1);
 /// How many writes of a worker may wait for their check. Further ones are deleted instead.
 const MOST_CHECKS: usize = 20_000;
 
@@ -115,7 +118,7 @@ impl Seat {
         self.quorum.late.borrow_mut().push(self.place);
         let written = request.command.stores().then(|| digest(&request.value, request.flags));
         let (quorum, context) = (self.quorum.clone(), context.detached().aside());
-        tokio::task::spawn_local(async move {
+        spawn_local(async move {
             let has_taken = took(&write.reply().await);
             context.count(if has_taken { Event::ReplicaWrite } else { Event::ReplicaWriteFailed });
             let is_sound = match written.filter(|_| has_taken) {
@@ -141,13 +144,14 @@ impl Quorum {
         let item = |reply: Reply| {
             took(&reply).then(|| reply.is_ok().then(|| digest(reply.data(), reply.flags)))
         };
-        let agrees =
-            match item(source.call(&Request::new(Command::Get, self.key.clone()), context).await) {
-                Some(found) if found == Some(written) => true,
-                // A newer write has come, which is as it should be if it came last there too.
-                Some(found) => item(write.read_back().await) == Some(found),
-                None => false,
-            };
+        let (read, own) = (Request::new(Command::Get, self.key.clone()), context.clone());
+        let read = spawn_local(async move { source.call(&read, &own).await });
+        let agrees = match timeout(CHECK_PATIENCE, read).await.ok().and_then(|it| item(it.ok()?)) {
+            Some(found) if found == Some(written) => true,
+            // A newer write has come, which is as it should be if it came last there too.
+            Some(found) => item(write.read_back().await) == Some(found),
+            None => false,
+        };
         checks.update(|count| count - 1);
         agrees
     }

@@ -187,6 +187,8 @@ impl<'a> Script<'a> {
             traits.min_writes = counts[..min_writes].iter().sum();
             let places: u32 = children.iter().map(|it| it.servers.count_ones()).sum();
             traits.forgets |= route.invalidates && places > route.servers.count_ones();
+        } else if let ("warm", [new, .., old]) = (kind, children) {
+            traits.forgets |= new.invalidates && new.servers & old.servers != 0;
         }
         route
     }
