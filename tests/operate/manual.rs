@@ -10,7 +10,8 @@ use crate::support::{Proxy, SHUNTLY};
 const REMOTE_POOLS: [&str; 7] = ["main", "east", "west", "gutter", "old", "new", "copy"];
 
 fn pages() -> Vec<PathBuf> {
-    [files("docs", "md"), vec![repository("README.md")]].concat()
+    let at_the_root = ["README.md", "CONTRIBUTING.md", "SECURITY.md"].map(repository);
+    [files("docs", "md"), at_the_root.into()].concat()
 }
 
 /// Whether a fresh clone has this file or folder. A checkout also holds what builds left behind.
@@ -288,7 +289,8 @@ fn every_link_leads_somewhere_and_the_index_to_every_page() {
 #[test]
 fn every_file_test_and_metric_that_is_mentioned_exists() {
     let metrics = read(repository("docs/monitoring.md"));
-    let folders = ["benches/", "config/", "deploy/", "fuzz/", "scripts/", "src/", "tests/"];
+    let folders =
+        ["benches/", "config/", "deploy/", "fuzz/", "scripts/", "src/", "tests/", "tools/"];
     for path in pages() {
         let page = read(&path);
         let words = Vec::from_iter(
