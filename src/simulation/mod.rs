@@ -140,6 +140,7 @@ fn pinned_seeds_keep_the_promises() {
 }
 
 #[test]
+#[ignore = "slow; scripts/test runs it"]
 fn patch_day_loses_no_key_and_undoes_no_write() {
     for seed in (patching::FIRST_SEED..).take(60) {
         assert_eq!(simulate(seed, true, false).breaches, [""; 0], "seed {seed}");
