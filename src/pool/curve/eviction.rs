@@ -1,7 +1,5 @@
-//! The eviction policies in brief: the store's own, and plain LRU for memcached.
+//! The eviction policies in brief: the store's own, and memcached's segmented LRU.
 //!
-//! memcached's segments are aged and fed by a background thread, so that it hits about as often as
-//! LRU does. A model of the segments without that predicts up to six points too many hits.
 //! tests/admin/curve.rs holds them to the real ones.
 
 use super::model::Model;
@@ -10,24 +8,36 @@ use crate::store::ghosts::{GHOST_BYTES, MEMORY_PARTS};
 
 /// The store's items are `HELD`, in the order in which its hand meets them. A ghost is a key that
 /// has left.
-const GHOSTS: usize = 1;
+const GHOSTS: usize = 2;
 /// Bounds a miniature of large items, whose store has room for many ghosts.
 const MOST_GHOSTS: usize = 2048;
+/// memcached's queues.
+const HOT: usize = 0;
+const WARM: usize = 1;
+const COLD: usize = 2;
+
+/// memcached marks an item as active at its second read.
+const ACTIVE: u8 = 2;
 
 impl Model {
     pub fn items(self, queues: &Queues) -> usize {
-        queues.lens[HELD]
+        let ghosts = if let Self::Store { .. } = self { queues.lens[GHOSTS] } else { 0 };
+        queues.lens.iter().sum::<usize>() - ghosts
     }
 
     pub fn is_ghost(self, queues: &Queues, slot: Slot) -> bool {
-        queues.queue_of(slot) == GHOSTS
+        matches!(self, Self::Store { .. }) && queues.queue_of(slot) == GHOSTS
     }
 
     pub fn read(self, queues: &mut Queues, slot: Slot) {
-        let history = queues.item(slot).history;
+        let Item { credit, history, .. } = *queues.item(slot);
         match self {
             Self::Store { .. } => queues.item(slot).history = queues.policy.read(history),
-            Self::Memcached => queues.requeue(slot, HELD),
+            Self::Memcached if credit + 1 >= ACTIVE && queues.queue_of(slot) == COLD => {
+                queues.item(slot).credit = 1;
+                queues.requeue(slot, WARM);
+            }
+            Self::Memcached => queues.item(slot).credit = (credit + 1).min(ACTIVE),
         }
     }
 
@@ -35,7 +45,7 @@ impl Model {
     pub fn store(self, queues: &mut Queues, old: Option<Slot>, item: Item, capacity: u64) {
         let old = old.map(|slot| (queues.queue_of(slot), queues.remove(slot).history));
         let history = match (self, old) {
-            (Self::Memcached, _) => return queues.push(HELD, item),
+            (Self::Memcached, _) => return queues.push(HOT, item),
             (_, Some((HELD, history))) => queues.policy.replacing(history),
             (_, ghost) => {
                 queues.policy.take_in(item.bytes as usize, capacity as usize, item.used);
@@ -57,17 +67,26 @@ impl Model {
     pub fn fit(self, queues: &mut Queues, capacity: u64, now: u32) -> bool {
         let is_over = |queues: &Queues| queues.bytes.iter().sum::<u64>() > capacity;
         let was_over = is_over(queues);
-        while is_over(queues)
-            && let Some(slot) = queues.oldest(HELD)
-        {
-            match self {
-                Self::Store { .. } => self.meet(queues, slot, now),
-                Self::Memcached => self.retire(queues, slot),
+        match self {
+            Self::Store { .. } => {
+                while is_over(queues)
+                    && let Some(slot) = queues.oldest(HELD)
+                {
+                    self.meet(queues, slot, now);
+                }
+                let most = (capacity as usize / MEMORY_PARTS / GHOST_BYTES).min(MOST_GHOSTS);
+                while let Some(slot) = queues.oldest(GHOSTS).filter(|_| queues.lens[GHOSTS] > most)
+                {
+                    queues.remove(slot);
+                }
             }
-        }
-        let most = (capacity as usize / MEMORY_PARTS / GHOST_BYTES).min(MOST_GHOSTS);
-        while let Some(slot) = queues.oldest(GHOSTS).filter(|_| queues.lens[GHOSTS] > most) {
-            queues.remove(slot);
+            Self::Memcached => {
+                balance(queues);
+                while is_over(queues) {
+                    let victim = [COLD, HOT, WARM].into_iter().find_map(|it| queues.oldest(it));
+                    victim.into_iter().for_each(|slot| _ = queues.remove(slot));
+                }
+            }
         }
         was_over
     }
@@ -81,6 +100,21 @@ impl Model {
         match queues.policy.condemns(worth) {
             true => self.retire(queues, slot),
             false => queues.requeue(slot, HELD),
+        }
+    }
+}
+
+/// Keeps memcached's hot and warm queues within their 20% and 40% of the bytes.
+fn balance(queues: &mut Queues) {
+    let total: u64 = queues.bytes.iter().sum();
+    for (queue, fifths) in [(HOT, 1), (WARM, 2)] {
+        while queues.bytes[queue] > total * fifths / 5
+            && let Some(slot) = queues.oldest(queue)
+        {
+            let item = queues.item(slot);
+            let next = if item.credit >= ACTIVE { WARM } else { COLD };
+            item.credit = item.credit.min(1);
+            queues.requeue(slot, next);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The hit ratio that a pool would have with more or less memory: its miss-ratio curve.
 //!
 //! Keys are sampled by their hash, as in SHARDS (Waldspurger et al., FAST 2015), so that every
-//! request for a sampled key is seen. The store does not evict by plain LRU, so one
+//! request for a sampled key is seen. Neither memcached nor the store evicts by plain LRU, so one
 //! stack of distances would not do: each size of memory has a [`Miniature`] of the cache.
 //!
 //! A miniature counts only the reads on which it differs from the real pool, whose own hits are

@@ -1,4 +1,4 @@
-//! A miniature's items, each in one of two queues and found by its id.
+//! A miniature's items, each in one of three queues and found by its id.
 
 use foldhash::HashMap;
 
@@ -19,6 +19,8 @@ pub struct Item {
     pub stored: u32,
     pub ttl: u32,
     pub used: u32,
+    /// In memcached, reads that have not yet bought it anything.
+    pub credit: u8,
     /// In the store.
     pub history: History,
     /// The real pool has missed it, so the next write is one that this cache would not have had.
@@ -45,16 +47,16 @@ pub struct Queues {
     links: Vec<Link>,
     free: Vec<Slot>,
     slots: HashMap<u32, Slot>,
-    pub bytes: [u64; 2],
-    pub lens: [usize; 2],
+    pub bytes: [u64; 3],
+    pub lens: [usize; 3],
     pub policy: Policy,
 }
 
 impl Default for Queues {
     fn default() -> Self {
-        let links = (0..2).map(|it| Link { older: it, newer: it, ..Link::default() }).collect();
+        let links = (0..3).map(|it| Link { older: it, newer: it, ..Link::default() }).collect();
         let (slots, policy) = Default::default();
-        Self { links, free: Vec::new(), slots, bytes: [0; 2], lens: [0; 2], policy }
+        Self { links, free: Vec::new(), slots, bytes: [0; 3], lens: [0; 3], policy }
     }
 }
 
@@ -103,7 +105,7 @@ impl Queues {
 
     /// Removes the items that are `unwanted`.
     pub fn sweep(&mut self, unwanted: impl Fn(&Item) -> bool) {
-        for queue in 0..2 {
+        for queue in 0..3 {
             let mut slot = self.link(queue).newer;
             while slot != queue {
                 let Link { item, newer, .. } = *self.link(slot);
