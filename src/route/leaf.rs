@@ -155,13 +155,17 @@ impl Leaf {
 
     /// A stale item gives the one right to recompute it to the first `mg`, even to one that the
     /// proxy sent for its own ends. Marking the item stale again frees that right for a client.
-    async fn give_back(&self, request: &Request, reply: Reply, context: &Context) -> Reply {
+    pub async fn free_right(&self, request: &Request, context: &Context) {
         let item = self.obtain(&Request::meta_get(request.key.clone(), b"cu"), context).await;
         if item.stale {
             let mark =
                 Request { cas: item.cas, ..Request::new(Command::Delete, request.key.clone()) };
             self.obtain(&mark.asking(b"IC").unless_lacking(), context).await;
         }
+    }
+
+    async fn give_back(&self, request: &Request, reply: Reply, context: &Context) -> Reply {
+        self.free_right(request, context).await;
         match request.simpler().filter(|it| it.wants_token && it.command.retrieves()) {
             // The mark has changed the item's token.
             Some(again) => {

@@ -112,6 +112,9 @@ impl Pipeline {
                     if is_missed {
                         replay.leaf.failed(&replay.request, &context);
                     }
+                    if replay.reply.won && !replay.request.can_win() {
+                        Box::pin(replay.leaf.free_right(&replay.request, &context)).await;
+                    }
                     Box::pin(replay.into_reply(&context)).await
                 }
             };

@@ -266,7 +266,7 @@ impl Item<'_> {
             events.deaths.iter().any(|it| before.has(it.1))
                 && layouts.iter().any(|one| layouts.iter().any(|other| one & other == 0))
         };
-        let has_changed = old.editions.0 != read.editions.1;
+        let has_changed = [old, write].iter().any(|it| it.editions.0 != read.editions.1);
         let lone = self.servers & scenario.lone_servers & events.unwitnessed;
         Some(if traits.is_local {
             "an embedded pool"
