@@ -267,7 +267,9 @@ impl Decoder {
         let total = head + len + 2;
         // Only at first sight, for after that it takes more only if its block has to grow.
         let is_checked = std::mem::take(&mut self.wanted) == 0 && self.is_rationed;
-        if std::mem::take(&mut self.starved) || (is_checked && !buffer::may_receive(len)) {
+        // A length past the whole budget may be a lie. Its request waits, or the next would time out.
+        let is_refused = is_checked && len <= buffer::limit() && !buffer::may_receive(len);
+        if std::mem::take(&mut self.starved) || is_refused {
             self.skip = total;
             *reply = Reply::no_room_for(len);
         } else if input.len() < total {
