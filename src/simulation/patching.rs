@@ -75,7 +75,11 @@ fn editions(chore: Chore, rng: &mut Rng) -> [Files; 2] {
 /// The one line that answers the command. It is empty if the proxy is not there, or ends.
 async fn ask(world: &World, machine: usize, command: &str, rng: &mut Rng) -> String {
     let (near, far) = pipe::pair(&Path::new(rng, 1 << 20), &Path::new(rng, 1 << 20));
-    world.proxy(machine).as_ref().map(|proxy| proxy.accept(far, 0));
+    if let Some(proxy) = world.proxy(machine).as_ref() {
+        proxy.accept(far, 0);
+    } else {
+        drop(far);
+    }
     let (mut stream, mut line) = (BufReader::new(near), String::new());
     _ = stream.write_all(format!("{command}\r\n").as_bytes()).await;
     _ = stream.read_line(&mut line).await;

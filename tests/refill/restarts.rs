@@ -232,8 +232,8 @@ fn pieces_and_stamps_are_copied_and_locks_are_not() {
     assert_eq!(client.set("user:1:large", &large), "STORED");
     assert_eq!(client.get("user:1:locked"), None);
     await_safety(&proxy);
-    for turn in 0..2 {
-        servers[turn].restart();
+    for server in &mut servers[..2] {
+        server.restart();
         await_safety(&proxy);
     }
     assert_eq!(later.client().get("user:1:large"), Some(large));

@@ -50,7 +50,8 @@ impl Rig {
     /// Reads each of the keys, stores those that missed, and lets a second pass.
     async fn read(&mut self, keys: std::ops::Range<usize>) {
         let now = self.clock.now().seconds();
-        for key in self.keys[keys].to_vec() {
+        for index in keys {
+            let key = self.keys[index].clone();
             let get = Request::new(Command::Get, key.clone());
             if self.items.get(&*key).is_some_and(|&expires| expires > now) {
                 self.send(&get, &Reply::hit(self.value.clone(), 0), 0);
@@ -129,7 +130,8 @@ async fn deleted_and_flushed_items_miss_at_every_size() {
         if round % 2 == 0 {
             rig.curve.flush(0, &rig.clock);
         } else {
-            for key in rig.keys[..100].to_vec() {
+            for index in 0..100 {
+                let key = rig.keys[index].clone();
                 rig.send(&Request::new(Command::Delete, key), &Reply::default(), 0);
             }
         }
