@@ -11,7 +11,7 @@ use futures_util::future::{join, join_all};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::overlap::{Commit, Scope};
-use super::{Context, Invalidation, Node};
+use super::{Context, Invalidation, Node, Traits};
 use crate::buffer;
 use crate::clock::Time;
 use crate::protocol::{Command, Key, Reply, Request};
@@ -63,19 +63,24 @@ pub(super) fn after_copy(
             drop(commit);
             copied.is_in(&found).then_some(found.cas)
         };
-        let (token, early) = join(token, copied.read(&source, Command::Get)).await;
-        let had_gone = !early.is_failed() && !copied.is_in(&early);
+        // An item that is one server's alone keeps its token until it is written.
+        let Traits { fills, reads_any_copy, .. } = source.traits;
+        let has_token = matches!(scope, Scope::Replicas) && !fills && !reads_any_copy;
+        let look = if has_token { Command::Gets } else { Command::Get };
+        let (token, early) = join(token, copied.read(&source, look)).await;
+        let (had_gone, first_token) = (!early.is_failed() && !copied.is_in(&early), early.cas);
+        let has_token = has_token && early.is_ok();
         drop(early);
         tokio::time::sleep_until(context.host().clock.instant(due)).await;
         context.journey.since.set(Some(due));
-        let original = copied.read(&source, Command::Get).await;
+        let original = copied.read(&source, look).await;
         context.journey.since.set(None);
         drop(check);
-        if had_gone || (!original.is_failed() && !copied.is_in(&original)) {
-            copied.take_back(&target, token).await;
-        }
+        let is_another = had_gone || (has_token && original.is_ok() && original.cas != first_token);
+        let is_doubtful = is_another || (!original.is_failed() && !copied.is_in(&original));
+        let is_taken_back = is_doubtful && copied.take_back(&target, token).await;
         // It has been copied back from the target, and each would vouch for the other.
-        if had_gone && copied.is_in(&original) {
+        if (had_gone || (is_another && is_taken_back)) && copied.is_in(&original) {
             copied.take_back(&source, None).await;
         }
         context.journey.worker.rechecks.update(|count| count - 1);
@@ -109,16 +114,18 @@ impl Copied {
     }
 
     /// Looks again if one of this proxy's writes gets in between, which may have replaced it.
-    async fn take_back(&self, route: &Rc<Node>, token: Option<u64>) {
+    /// Returns whether it was still there.
+    async fn take_back(&self, route: &Rc<Node>, token: Option<u64>) -> bool {
         for _ in 0..MOST_LOOKS {
             let permit = self.scope.permit(&self.key, &self.context);
             if !self.may_be_on(route, token).await {
-                return;
+                return false;
             } else if permit.is_some_and(|it| it.commit(&self.context).is_some()) {
                 break;
             }
         }
         self.context.invalidate(route, &self.key).await;
+        true
     }
 }
 

@@ -92,6 +92,8 @@ pub struct Traits {
     pub forgets: bool,
     /// Items are copied or named by records on the servers, which another proxy could race with.
     pub copies: bool,
+    /// A `warm` copies to a server that its source also reads, so a copy can pass for the original.
+    pub copies_into_source: bool,
     /// Items lie in an embedded pool, which no other proxy sees.
     pub is_local: bool,
     /// The milliseconds that `near` and `namespace` add to the second between proxies.

@@ -47,6 +47,7 @@ fn any_of(routes: &[Route]) -> Traits {
         refuses: any(|it| it.refuses),
         forgets: any(|it| it.forgets),
         copies: any(|it| it.copies),
+        copies_into_source: any(|it| it.copies_into_source),
         is_local: any(|it| it.is_local),
         lag: routes.iter().map(|it| it.traits.lag).max().unwrap_or(0),
         is_chunked: any(|it| it.is_chunked),
@@ -188,7 +189,9 @@ impl<'a> Script<'a> {
             let places: u32 = children.iter().map(|it| it.servers.count_ones()).sum();
             traits.forgets |= route.invalidates && places > route.servers.count_ones();
         } else if let ("warm", [new, .., old]) = (kind, children) {
-            traits.forgets |= new.invalidates && new.servers & old.servers != 0;
+            let shares_server = new.servers & old.servers != 0;
+            traits.forgets |= new.invalidates && shares_server;
+            traits.copies_into_source |= shares_server;
         }
         route
     }

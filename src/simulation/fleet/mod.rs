@@ -284,6 +284,8 @@ impl Item<'_> {
             "a write that landed late"
         } else if old.outcome == Outcome::Unknown && died(old, stored) {
             "a write whose proxy was killed"
+        } else if traits.copies_into_source && crossings.clone().any(|it| it.is_copy) {
+            "a copy into its own source"
         } else if crossings.any(is_unchecked) {
             "a proxy that was killed after a copy"
         } else if traits.has_namespace && has_rival_stamps() {
