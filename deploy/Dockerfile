@@ -1,4 +1,4 @@
-# Build from the repository's root: docker build -f deploy/Dockerfile -t shuntly:0.1.0 .
+# Build from the repository's root: docker build -f deploy/Dockerfile -t shuntly:0.2.0 .
 # tools/release supplies the stage `build` ready-made, and uses only the second.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source

@@ -35,7 +35,7 @@ spec:
     seccompProfile: { type: RuntimeDefault }
   initContainers:
     - name: shuntly
-      image: shuntly:0.1.0
+      image: shuntly:0.2.0
       restartPolicy: Always
       args: [--config, /etc/shuntly/shuntly.toml]
       env:
