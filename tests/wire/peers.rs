@@ -187,7 +187,7 @@ fn twemproxy_returns_from_an_outage_in_which_it_missed_a_flush() {
     let _twemproxy = Twemproxy::on(twemproxy.port, twemproxy.servers);
     wait_until_settled(&proxy);
     assert_eq!([client.get("k"), server.client().get("k")], [None, None]);
-    assert!(proxy.log().contains("flush_all was refused"));
+    wait_until("it is logged", || proxy.log().contains("flush_all was refused"));
 }
 
 #[test]
@@ -303,7 +303,7 @@ fn a_flush_that_is_owed_and_refused_does_not_keep_a_server_out() {
     wait_until("it has left and returned", || {
         proxy.metric("shuntly_server_state_changes_total") == 2.0
     });
-    assert!(proxy.log().contains("flush_all was refused"));
+    wait_until("it is logged", || proxy.log().contains("flush_all was refused"));
 
     let proxy = strict(&locked.address(), "");
     check(&mut proxy.client(), &[("flush_all|get k|", "CLIENT_ERROR flush_all not allowed|END|")]);
