@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 from processes import free_port, start
 from programs import SHUNTLY
+
 from store import BATCH, PROGRAMS, Cache, name
 
 CACHES = ("embedded", "memcached")

@@ -71,9 +71,9 @@ def batches(count: int) -> Iterator[range]:
 def density() -> None:
     for length, size, ttl in SHAPES:
         cost = {}
-        for program in PROGRAMS:
+        for program, command in PROGRAMS.items():
             with contextlib.ExitStack() as stack:
-                cache = Cache(stack, PROGRAMS[program], 64)
+                cache = Cache(stack, command, 64)
                 for batch in batches((96 << 20) // (length + size + 20)):
                     cache.store((name(number, length), size, ttl) for number in batch)
                 cost[program] = peak_mib(cache.pid) * 2**20 / cache.items()
@@ -85,9 +85,9 @@ def density() -> None:
 def empty() -> None:
     """The rest of what is resident is the code of the program and its libraries."""
     for count, sizes in itertools.product((0, 1000, 100_000), ((100,), range(50, 750))):
-        for program in PROGRAMS:
+        for program, command in PROGRAMS.items():
             with contextlib.ExitStack() as stack:
-                cache = Cache(stack, PROGRAMS[program], 1024)
+                cache = Cache(stack, command, 1024)
                 for batch in batches(count):
                     cache.store((name(number), sizes[number * 7919 % len(sizes)], 0) for number in batch)
                 print(f"{cache.items():6} values of {sizes[0]} to {sizes[-1]} bytes: {program:10}"
@@ -134,9 +134,9 @@ def misses(workloads: Iterable[str]) -> None:
 def big(mib: int) -> None:
     count = (mib << 20) * 5 // 4 // 1100
     rng = random.Random(1)
-    for program in PROGRAMS:
+    for program, command in PROGRAMS.items():
         with contextlib.ExitStack() as stack:
-            cache = Cache(stack, PROGRAMS[program], mib)
+            cache = Cache(stack, command, mib)
             longest = 0.0
             for batch in batches(count):
                 began = time.perf_counter()

@@ -127,8 +127,8 @@ BIG = 'local big = ("\\0"):rep(1e6)'
 LINES = "".join(f'routes["p{number}:"] = route.failover {{ pools.main, pools.other }}\n' for number in range(PREFIXES))
 LARGE_CONFIGS = {
     "prefix": f"(function() local routes = {{}}\n{LINES} return route.prefix(routes, pools.main) end)()",
-    "select": f"""(function() local homes = {{}}
-        for number = 1, 300000 do homes["p" .. number] = {{ pools.main }} end
+    "select": """(function() local homes = {}
+        for number = 1, 300000 do homes["p" .. number] = { pools.main } end
         return route.select(function(req) return (homes[req.key] or homes.p1)[1] end) end)()""",
 }
 

@@ -118,8 +118,15 @@ function route.hash(options) end
 ---@return Route
 function route.failover(options) end
 
----Keeps a copy on each route. `hedge` is "auto", "off" or a delay such as "5ms".
----@param options { [integer]: Route, min_writes: integer?, repair: boolean?, hedge: (string|number)?, spread_reads: boolean? }
+---@class ReplicateOptions
+---@field [integer] Route
+---@field min_writes integer?
+---@field repair boolean?
+---@field hedge (string|number)? "auto", "off" or a delay such as "5ms".
+---@field spread_reads boolean?
+
+---Keeps a copy on each route.
+---@param options ReplicateOptions
 ---@return Route
 function route.replicate(options) end
 

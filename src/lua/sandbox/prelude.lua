@@ -109,7 +109,9 @@ function string.format(template, ...)
     if conversion == "%" then return end
     index = index + 1
     local value = values[index]
-    if conversion ~= "q" or byte(template, after - 2) ~= 37 or type(value) ~= "string" or #value <= PIECE then return end
+    if conversion ~= "q" or byte(template, after - 2) ~= 37 or type(value) ~= "string" or #value <= PIECE then
+      return
+    end
     values[index] = quoted(value)
     return "%s"
   end)
