@@ -280,3 +280,14 @@ fn a_flushed_server_returns_although_its_log_keeps_overflowing() {
     let flushes = rig.relays[A].times_sent("flush_all");
     assert!(flushes <= rig.proxy.log().matches("server is up").count() + 1);
 }
+
+#[test]
+fn a_proxy_may_start_before_its_server() {
+    let mut server = Memcached::apart();
+    server.process.kill();
+    let pool = format!("[pools.main]\nservers = ['{}']\nprobe_interval = '1m'", server.address());
+    let proxy = Proxy::start(&pool, "");
+    wait_until("it has tried the server", || proxy.log().contains("cannot connect"));
+    server.restart();
+    assert_eq!(proxy.client().set("first", "1"), "STORED");
+}

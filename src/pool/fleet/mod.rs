@@ -23,7 +23,7 @@ mod witness;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 pub use agent::Agent;
@@ -74,6 +74,7 @@ pub struct Fleet {
     /// The number of the last batch that is on the witnesses, or could not be put there.
     posted: AtomicU64,
     has_posted: Notify,
+    has_had_traffic: AtomicBool,
     pub report: Mutex<Report>,
 }
 
@@ -92,6 +93,11 @@ fn last_with_room(segments: &mut Vec<Segment>) -> &mut Segment {
 }
 
 impl Fleet {
+    /// Until a request wants one, the only readings are those that a proxy makes as it starts.
+    pub fn has_had_traffic(&self) -> bool {
+        self.has_had_traffic.load(SeqCst)
+    }
+
     /// Has the batch posted. Until then it gathers, so that all that one request tells takes one post.
     pub fn post(&self, receipt: Receipt) {
         if self.posted.load(SeqCst) < receipt.0 && self.inbox.lock().taken < receipt.0 {
@@ -143,6 +149,7 @@ impl Health {
 
     fn want_reading(&self) {
         if !self.clearance.is_wanted.swap(true, SeqCst) {
+            self.host.fleet.has_had_traffic.store(true, SeqCst);
             self.host.fleet.inbox.lock().wanted.push(self.id);
             self.host.fleet.to_read.notify_one();
         }

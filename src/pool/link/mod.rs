@@ -170,11 +170,7 @@ async fn run(link: Rc<Shared>) {
         match link.connect().await {
             Ok(connection) => link.serve(connection).await,
             Err(error) => {
-                // Running out of descriptors is not the server's fault.
-                let ours = [rustix::io::Errno::MFILE, rustix::io::Errno::NFILE];
-                if rustix::io::Errno::from_io_error(&error)
-                    .is_some_and(|errno| ours.contains(&errno))
-                {
+                if link.excuses(&error) {
                     limited!(warn, server = link.health.address, %error, "cannot connect");
                 } else {
                     link.health.failed(&error);
@@ -192,6 +188,16 @@ async fn run(link: Rc<Shared>) {
 }
 
 impl Shared {
+    /// Whether a failure to connect says nothing about the server's health.
+    fn excuses(&self, error: &std::io::Error) -> bool {
+        use rustix::io::Errno;
+        // A server that starts just after the proxy must be up for the first request.
+        let is_early = self.purpose == Purpose::Fleet && !self.health.host.fleet.has_had_traffic();
+        matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+            || is_early
+                && matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::NotFound)
+    }
+
     #[inline]
     fn is_over(&self, queue: &Queue, times: usize) -> bool {
         queue.waiting.len() + queue.deferred.len() >= self.remote.max_requests * times
