@@ -105,6 +105,11 @@ impl Key {
         self.hash
     }
 
+    #[inline(always)]
+    pub fn prefetch_hash(&self) {
+        crate::sys::prefetch(&self.hash);
+    }
+
     /// Whether it can stand in a command line as it is. Older servers end a line at a zero byte.
     #[inline]
     pub fn is_text(&self) -> bool {

@@ -29,6 +29,7 @@ impl Pipeline {
                 sys::prefetch(slot.state());
                 sys::prefetch(&slot.started);
                 sys::prefetch(&slot.request.command);
+                slot.request.key.prefetch_hash();
             }
         }
         for (number, reply) in mail.drain(..) {
