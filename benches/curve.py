@@ -11,10 +11,11 @@ import itertools
 import os
 import random
 import re
+import time
 import urllib.request
 from collections.abc import Iterator
 
-from processes import free_port, start
+from processes import free_port
 from programs import SHUNTLY
 
 from store import BATCH, PROGRAMS, Cache, name
@@ -57,22 +58,36 @@ def at(sums: dict[int, float], mib: int) -> float:
     return sums[min(mib, max(sums))]
 
 
+def let_it_sort(server: Cache) -> None:
+    """A thread of memcached keeps the newest items to a fifth of all, and a trace at full speed would outrun it."""
+    while True:
+        stats = server.ask(b"stats items\r\n", b"END\r\n")
+        items, newest = (sum(map(int, re.findall(rb":%s (\d+)" % stat, stats))) for stat in (b"number", b"number_hot"))
+        if newest <= items // 5 + 2 * BATCH:
+            return
+        time.sleep(0.001)
+
+
 def measure(args: argparse.Namespace, program: str, trace: str) -> list[float]:
     """Hit ratios after the first half: the middle cache's, then predicted and real at half and at twice."""
     admin, sizes = free_port(), (args.mib // 2, args.mib * 2)
     proxy = f"{args.binary} --threads 1 --listen 127.0.0.1:{{port}} --admin "
     with contextlib.ExitStack() as stack:
+        servers = []
         if program == "memcached":
-            port = free_port()
-            start(stack, "0", PROGRAMS[program].format(port=port, mib=args.mib), port)
+            servers.append(Cache(stack, PROGRAMS[program], args.mib))
+            port = servers[0].socket.getpeername()[1]
             middle, other = proxy + f"127.0.0.1:{admin} --server 127.0.0.1:{port}", PROGRAMS[program]
         else:
             middle, other = proxy + f"127.0.0.1:{admin} --memory {{mib}}", proxy + "off --memory {mib}"
         caches = [Cache(stack, middle, args.mib), *(Cache(stack, other, mib) for mib in sizes)]
+        servers += caches[1:] if servers else []
         missed, before, warm_up = [0, 0, 0], {}, args.reads // BATCH // 2
         for number, batch in enumerate(batches(trace, args.mib * 6000, args.reads)):
             if number == warm_up:
                 missed, before = [0, 0, 0], surplus(admin)
+            for server in servers:
+                let_it_sort(server)
             keys = [name(key) for key in batch]
             for index, cache in enumerate(caches):
                 absent = cache.missing(keys)

@@ -1,7 +1,7 @@
 //! The miss-ratio curve, held to real caches of half and twice the memory.
 
 use crate::json;
-use crate::support::{Client, Memcached, Proxy, free_port};
+use crate::support::{Client, Memcached, Proxy, free_port, wait_until};
 
 const MIB: usize = 1 << 20;
 const BATCH: usize = 100;
@@ -26,10 +26,31 @@ fn trace(keys: usize) -> Vec<Vec<usize>> {
     halves.into_iter().flatten().collect()
 }
 
+struct Cache {
+    client: Client,
+    /// A connection straight to the memcached that holds the items, if one does.
+    server: Option<Client>,
+}
+
+/// A thread of memcached keeps the newest items to a fifth of all. Under real traffic it is never
+/// far behind, but this trace would outrun it, and the hit ratio would be that of another policy.
+fn let_memcached_sort(server: &mut Client) {
+    wait_until("memcached has sorted its items", || {
+        server.send("stats items\r\n");
+        let lines = std::iter::repeat_with(|| server.line()).take_while(|line| line != "END");
+        let lines = Vec::from_iter(lines);
+        let [all, newest] = [":number ", ":number_hot "].map(|name| -> usize {
+            lines.iter().filter_map(|line| line.split_once(name)?.1.parse::<usize>().ok()).sum()
+        });
+        newest <= all / 5 + BATCH
+    });
+}
+
 /// Reads as an application does, storing what it misses. Returns the hit ratio.
-fn run(client: &mut Client, keys: &[usize], size: fn(usize) -> usize) -> f64 {
+fn run(Cache { client, server }: &mut Cache, keys: &[usize], size: fn(usize) -> usize) -> f64 {
     let mut hits = 0;
     for batch in keys.chunks(BATCH) {
+        server.iter_mut().for_each(let_memcached_sort);
         client.send(String::from_iter(batch.iter().map(|key| format!("mg k{key:06} s\r\n"))));
         let missed = Vec::from_iter(batch.iter().filter(|_| client.line() == "EN"));
         hits += batch.len() - missed.len();
@@ -41,15 +62,16 @@ fn run(client: &mut Client, keys: &[usize], size: fn(usize) -> usize) -> f64 {
     hits as f64 / keys.len() as f64
 }
 
-/// Runs the trace through the proxy, and on the caches with half and twice its pool's `memory`.
+/// Runs the trace on three caches, of half the `memory`, all of it and twice as much. The proxy
+/// is in front of the middle one.
 fn compare(
     proxy: &Proxy,
     memory: usize,
-    mut others: [Client; 2],
+    [half, mut middle, twice]: [Cache; 3],
     keys: usize,
     size: fn(usize) -> usize,
 ) {
-    let sizes = [memory / 2, memory * 2];
+    let (sizes, mut others) = ([memory / 2, memory * 2], [half, twice]);
     let surplus = |memory| {
         let labels = format!("{{pool=\"main\",memory_bytes=\"{memory}\"");
         let total = |what| proxy.metric(&format!("shuntly_curve_{what}_hits_total{labels}"));
@@ -57,7 +79,7 @@ fn compare(
     };
     for (quarter, keys) in trace(keys).iter().enumerate() {
         let before = sizes.map(surplus);
-        let own = run(&mut proxy.client(), keys, size);
+        let own = run(&mut middle, keys, size);
         for ((memory, before), other) in sizes.into_iter().zip(before).zip(&mut others) {
             let predicted = own + (surplus(memory) - before) / READS as f64;
             let real = run(other, keys, size);
@@ -88,9 +110,9 @@ fn it_predicts_the_embedded_store() {
         let store = format!("embedded = {{ memory = {mib}, max_item = '64KiB' }}");
         Proxy::start(&format!("threads = 1\n[pools.main]\n{store}"), "")
     };
-    let (proxy, others) = (start(4), [2, 8].map(start));
-    let clients = others.each_ref().map(Proxy::client);
-    compare(&proxy, 4 * MIB, clients, 60_000, |key| 200 + key * 7919 % 400);
+    let proxies = [2, 4, 8].map(start);
+    let caches = proxies.each_ref().map(|proxy| Cache { client: proxy.client(), server: None });
+    compare(&proxies[1], 4 * MIB, caches, 60_000, |key| 200 + key * 7919 % 400);
 }
 
 /// The values are of one slab class, since so few pages cannot be shared out evenly.
@@ -98,8 +120,11 @@ fn it_predicts_the_embedded_store() {
 fn it_predicts_memcached() {
     let servers = ["4", "8", "16"].map(|mib| Memcached::on(free_port(), &["-m", mib]));
     let pool = format!("[pools.main]\nservers = ['{}']\ntimeout = '20s'", servers[1].address());
-    let clients = [servers[0].client(), servers[2].client()];
-    compare(&Proxy::start(&pool, ""), 8 * MIB, clients, 60_000, |key| 700 + key % 150);
+    let proxy = Proxy::start(&pool, "");
+    let mut caches =
+        servers.each_ref().map(|it| Cache { client: it.client(), server: Some(it.client()) });
+    caches[1].client = proxy.client();
+    compare(&proxy, 8 * MIB, caches, 60_000, |key| 700 + key % 150);
 }
 
 /// A lone get of a large value takes a way of its own, and a rewritten key another.
