@@ -282,12 +282,13 @@ fn a_flushed_server_returns_although_its_log_keeps_overflowing() {
 }
 
 #[test]
-fn a_proxy_may_start_before_its_server() {
-    let mut server = Memcached::apart();
-    server.process.kill();
-    let pool = format!("[pools.main]\nservers = ['{}']\nprobe_interval = '1m'", server.address());
+fn a_proxy_may_start_before_its_servers() {
+    let mut servers = [(); 3].map(|()| Memcached::apart());
+    servers.iter_mut().for_each(|server| server.process.kill());
+    let pool = format!("[pools.main]\nservers = {}\nprobe_interval = '1m'", addresses(&servers));
     let proxy = Proxy::start(&pool, "");
-    wait_until("it has tried the server", || proxy.log().contains("cannot connect"));
-    server.restart();
-    assert_eq!(proxy.client().set("first", "1"), "STORED");
+    wait_until("it has tried the servers", || proxy.log().contains("cannot connect"));
+    servers.iter_mut().for_each(Memcached::restart);
+    let mut client = proxy.client();
+    (0..30).for_each(|key| assert_eq!(client.set(&format!("k{key}"), "1"), "STORED"));
 }
