@@ -129,6 +129,7 @@ impl FreeList {
 
 impl Drop for FreeList {
     fn drop(&mut self) {
+        USED.fetch_add(self.unreported, Relaxed);
         KEPT.fetch_sub(self.reported_kept, Relaxed);
     }
 }
@@ -260,6 +261,19 @@ mod tests {
             previous = (class, capacity);
         }
         assert_eq!(previous.0, CLASSES - 1);
+    }
+
+    #[test]
+    fn threads_that_have_ended_leave_nothing_counted() {
+        // Freeing `first` is less than a step, so only the thread's end reports it.
+        let work = || {
+            let first = Charge::new(REPORT_STEP as usize / 2);
+            drop(Charge::new(REPORT_STEP as usize));
+            drop(first);
+        };
+        (0..400).for_each(|_| std::thread::spawn(work).join().unwrap());
+        // Other tests use some of the budget too.
+        assert!(!is_short(), "{}", used());
     }
 
     #[test]
