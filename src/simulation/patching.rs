@@ -89,6 +89,8 @@ async fn ask(world: &World, machine: usize, command: &str, rng: &mut Rng) -> Str
 
 /// Machine 0 is the one that is asked, so its proxy is never replaced.
 async fn await_safety(world: &World) -> Result<(), String> {
+    // The clock stands still between events, so a patrol from before the chore would pass for a new one.
+    sleep(Duration::from_millis(1)).await;
     let host = world.proxy(0).as_ref().unwrap().host();
     let deadline = Instant::now() + LONGEST_REFILL;
     loop {
