@@ -114,4 +114,11 @@ impl Claim {
         let earned = (limit() / 4) as f64 * waited.div_duration_f64(waited + HALF_AGE);
         bytes <= most_room() && used() + bytes <= most_room() + earned as usize
     }
+
+    /// Whether a value of this length may be read. A small one that its client is about to take is
+    /// soon freed, so it passes while large ones wait.
+    pub fn fits_value(self, len: usize) -> bool {
+        (matches!(self, Self::Next(_)) && len < LARGE && has_reserve(len))
+            || self.fits(footprint(len))
+    }
 }

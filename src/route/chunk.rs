@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::inspection::{Holds, Pieces};
 use super::{Answer, Context, Explanation, Node, Plan, Route, Traits, Walk, unlabelled};
-use crate::buffer::{self, Buf, Bytes, Claim, footprint};
+use crate::buffer::{self, Buf, Bytes, Claim};
 use crate::clock::Time;
 use crate::pool::peek::Sight;
 use crate::protocol::{Cause, Command, Key, Reply, Request, Status, TOO_LARGE, Verb};
@@ -172,7 +172,7 @@ impl Chunk {
         }
         let deadline = context.now() + ROOM_PATIENCE;
         let waited = || Duration::from_micros(context.now().micros_since(context.journey.started));
-        while !claim.unwrap_or_else(|| Claim::Next(waited())).fits(footprint(len)) {
+        while !claim.unwrap_or_else(|| Claim::Next(waited())).fits_value(len) {
             if claim.is_some() {
                 context.journey.note_lack(len);
                 return Err(Reply::no_room_for(len));

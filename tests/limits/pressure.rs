@@ -62,6 +62,29 @@ fn a_value_that_would_crowd_itself_out_is_not_read_over_and_over() {
 }
 
 #[test]
+fn a_small_chunked_value_is_read_once_while_memory_is_short() {
+    let (main, slow) = (Memcached::start(), Memcached::start());
+    let pools = [
+        pool(&slow.address(), "timeout = '60s'").replace("main", "slow"),
+        pool(&main.address(), "timeout = '20s'"),
+    ];
+    let routes = "return route.prefix({ slow = pools.slow }, route.chunk { pools.main, size = '1KiB', max = '1MiB' })";
+    let proxy = start(&format!("{SMALL_BUDGET}\n{}", pools.join("\n")), routes);
+    let (mut client, value) = (proxy.client(), "x".repeat(15_000));
+    assert_eq!(client.set("k", &value), "STORED");
+    slow.process.freeze();
+    let mut waiting = Vec::new();
+    wait_until("memory is short", || {
+        let mut clients = [(); 10].map(|()| proxy.client());
+        clients.iter_mut().for_each(|it| it.send(format!("set slow 0 0 15000\r\n{value}\r\n")));
+        waiting.push(clients);
+        proxy.metric("shuntly_buffer_bytes") > 0.9 * BUDGET
+    });
+    assert_eq!(client.get("k"), Some(value));
+    assert_eq!(proxy.metric("shuntly_refetches_total"), 0.0);
+}
+
+#[test]
 fn a_burst_of_wide_gets_leaves_the_budget_free_while_traffic_goes_on() {
     let server = Memcached::start();
     let proxy = in_front_of(&server, "buffer_memory = '32MiB'");

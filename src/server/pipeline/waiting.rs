@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::slots::{Slot, State};
 use super::{FEW, Pipeline, Turn};
-use crate::buffer::{self, LARGE, TINY, footprint};
+use crate::buffer::{TINY, footprint};
 use crate::protocol::{Cause, Reply};
 use crate::route::{Context, Journey, Node, Replay};
 
@@ -30,8 +30,7 @@ impl Pipeline {
             let is_next = index + turn.unwritten == 0;
             if let State::Dropped(len) = *self.slots[index].state()
                 && (!self.slots[index].request.command.retrieves()
-                    // What a client is about to take is soon freed, so it passes while large values wait.
-                    || (is_next && len < LARGE && buffer::has_reserve(len))
+                    || (is_next && turn.claim(index).fits_value(len))
                     || turn.claim(index).fits(footprint(len)))
                 && (is_next || self.has_share(len, turn))
                 && self.may_send(turn, index)
