@@ -26,7 +26,10 @@ def curve(harness: Harness, programs: list[Program], workload: Workload) -> dict
             with harness.serving(program, workload, list(backends)) as (pid, port):
                 for rate, rows in samples.items():
                     paced = replace(workload, rate=rate // workload.depth, connects_first=True)
-                    rows.setdefault(program.name, []).append(harness.measure([pid], port, paced))
+                    figures = harness.measure([pid], port, paced)
+                    if figures["per_second"] > 1.5 * rate:
+                        raise SystemExit(f"the load generator offered more than {rate} a second: {figures}")
+                    rows.setdefault(program.name, []).append(figures)
     return {rate: medians(rows) for rate, rows in samples.items()}
 
 

@@ -3,7 +3,7 @@
 
     restarts   three servers with two copies of each key are killed and restarted in turn, seven seconds apart
     replace    one of three servers is replaced under warm_for, and stopped twelve seconds later
-    million    one of two servers is refilled with a million items, beside a client that is timed
+    million    one of two servers is refilled with a million items, beside clients that are timed
 
 The first two have two proxies, light traffic on other keys, and 6,000 keys that nobody reads until the end.
 --proxy is as in compare.py, and needs {flags}. Everything stays on 127.0.0.1.
@@ -133,8 +133,8 @@ def items_on(server: Server) -> int:
     return next(int(line.split()[2]) for line in exchange(server.port, "stats\r\n") if b" curr_items " in line)
 
 
-def million(harness: Harness, template: str, items: int, rate: str) -> list[list[str]]:
-    live = Workload(clients=1, value_bytes=VALUE_BYTES, keys=min(items, 1000))
+def million(harness: Harness, template: str, items: int, rate: str, clients: int) -> list[list[str]]:
+    live = Workload(clients=clients, value_bytes=VALUE_BYTES, keys=min(items, 1000))
 
     def p99() -> float:
         result = json.loads(harness.run(live, proxy.port, harness.seconds))
@@ -179,13 +179,15 @@ def main() -> None:
     parser.add_argument("--parts", type=names(PARTS), default=PARTS, help=",".join(PARTS))
     parser.add_argument("--items", type=int, default=1_000_000, help="for the part million")
     parser.add_argument("--rate", default="20MiB", help="refill_rate for the part million")
+    parser.add_argument("--clients", type=int, default=1, help="that are timed in the part million")
     args, results = parser.parse_args(), {}
     with prepared(args) as harness:
         for name, template in templates(args.proxy).items():
             print(f"{name}\n")
             if losses := [kept(harness, template, part) for part in PARTS[:2] if part in args.parts]:
                 print_table(["Case", "Keys kept", "Share"], losses)
-            if costs := million(harness, template, args.items, args.rate) if "million" in args.parts else []:
+            costs = million(harness, template, args.items, args.rate, args.clients) if "million" in args.parts else []
+            if costs:
                 print_table(["Figure", "Value"], costs)
             results[name] = {"kept": losses, "million": costs}
     if args.json:
