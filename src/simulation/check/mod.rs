@@ -43,7 +43,7 @@ pub fn check(history: &[Operation], keys: &[Key], arrivals: &Arrivals) -> Vec<St
                 item.value_is_current(it),
                 item.arrived_duly(it, sent(it.id), stored(it.id)),
                 item.error_is_explained(it),
-                item.miss_is_explained(it),
+                item.miss_is_explained(it, history),
                 item.one_client_recomputes(it, arrivals.has_borrowed),
             ]);
         }
@@ -172,7 +172,7 @@ impl Item<'_> {
     }
 
     /// A read must hit if the last write stored a lasting value, and overlapped no other.
-    fn miss_is_explained(&self, read: &Operation) -> Verdict {
+    fn miss_is_explained(&self, read: &Operation, history: &[Operation]) -> Verdict {
         let needs_item = read.kind.retrieves()
             || matches!(read.kind, Kind::Touch | Kind::Replace | Kind::Incr | Kind::MarkStale);
         let traits = self.key.traits;
@@ -197,7 +197,12 @@ impl Item<'_> {
                 && (!traits.moves || write.editions.0 == read.editions.1)
                 && self.operations.iter().all(is_aside)
         };
-        match self.operations.iter().find(is_last) {
+        let stops_fill = |it: &Operation| {
+            (traits.copies && traits.has_namespace && read.kind != Kind::Get)
+                && (it.kind, it.proxy) == (Kind::Drop, read.proxy)
+                && !(it.precedes(read) || read.precedes(it))
+        };
+        match self.operations.iter().find(is_last).filter(|_| !history.iter().any(stops_fill)) {
             Some(write) => breach("needless miss: write, read", &[write, read]),
             None => Ok(()),
         }
