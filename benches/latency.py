@@ -13,7 +13,7 @@ from programs import FLOOR, Program, peers, shuntly, templates
 from workloads import WORKLOADS, Workload
 
 COLUMNS = ["per_second", "cpu_us", "p50_us", "p99_us", "p50_share", "p99_share"]
-LOADS = (0.1, 0.25, 0.4, 0.55, 0.7, 0.85, 1.0, 1.15)
+LOADS = (0.1, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75)
 
 
 def curve(harness: Harness, programs: list[Program], workload: Workload) -> dict[int, dict[str, Figures]]:
