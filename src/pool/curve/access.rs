@@ -26,7 +26,7 @@ pub struct Access {
     pub place: u32,
     /// Stands for one key on one server.
     pub id: u32,
-    /// Bytes of key and value. For `Grow`, the bytes added.
+    /// Bytes of key and value, or 0 if the exchange does not tell. For `Grow`, the bytes added.
     pub len: usize,
     /// Seconds to live from now, if it sets them.
     pub ttl: Option<u32>,
@@ -36,11 +36,11 @@ pub struct Access {
 impl Access {
     pub fn of(request: &Request, reply: &Reply, server: u64, clock: &Clock) -> Self {
         let (command, key) = (request.command, &request.key);
-        let found = reply.size.map_or(reply.len(), |size| size as usize);
+        let found = reply.size.map(|it| it as usize).or(reply.value.as_ref().map(|_| reply.len()));
         let (kind, len) = match (command, reply.status) {
             _ if request.meta.verb == Some(Verb::Debug) => (Kind::Nothing, 0),
             (_, Status::Ok | Status::Miss) if command.retrieves() => {
-                (Kind::Read { hit: reply.is_ok() }, key.len() + found)
+                (Kind::Read { hit: reply.is_ok() }, found.map_or(0, |len| key.len() + len))
             }
             // These leave the item there, marked as stale or empty.
             (Command::Delete, _) if request.meta.has_any(b"Ix") => (Kind::Nothing, 0),

@@ -29,8 +29,12 @@ impl Model {
         matches!(self, Self::Store { .. }) && queues.queue_of(slot) == GHOSTS
     }
 
-    pub fn read(self, queues: &mut Queues, slot: Slot) {
+    pub fn read(self, queues: &mut Queues, slot: Slot, now: u32) {
         let Item { credit, history, .. } = *queues.item(slot);
+        // memcached renews an item's age only as it becomes active.
+        if matches!(self, Self::Store { .. }) || credit + 1 == ACTIVE {
+            queues.item(slot).used = now;
+        }
         match self {
             Self::Store { .. } => queues.item(slot).history = queues.policy.read(history),
             Self::Memcached if credit + 1 >= ACTIVE && queues.queue_of(slot) == COLD => {
@@ -81,7 +85,7 @@ impl Model {
                 }
             }
             Self::Memcached => {
-                balance(queues);
+                balance(queues, now);
                 while is_over(queues) {
                     let victim = [COLD, HOT, WARM].into_iter().find_map(|it| queues.oldest(it));
                     victim.into_iter().for_each(|slot| _ = queues.remove(slot));
@@ -104,15 +108,22 @@ impl Model {
     }
 }
 
-/// Keeps memcached's hot and warm queues within their 20% and 40% of the bytes.
-fn balance(queues: &mut Queues) {
+/// Keeps memcached's hot and warm queues within their 20% and 40% of the bytes, and their items
+/// within a fifth of and twice the age of the oldest cold one.
+fn balance(queues: &mut Queues, now: u32) {
     let total: u64 = queues.bytes.iter().sum();
-    for (queue, fifths) in [(HOT, 1), (WARM, 2)] {
-        while queues.bytes[queue] > total * fifths / 5
-            && let Some(slot) = queues.oldest(queue)
-        {
+    let age = |item: &Item| now.saturating_sub(item.used);
+    let cold_age = queues.oldest(COLD).map_or(0, |slot| age(queues.item(slot)));
+    for (queue, fifths, most_age) in [(HOT, 1, cold_age / 5), (WARM, 2, cold_age.saturating_mul(2))]
+    {
+        while let Some(slot) = queues.oldest(queue) {
+            let is_full = queues.bytes[queue] > total * fifths / 5;
             let item = queues.item(slot);
-            let next = if item.credit >= ACTIVE { WARM } else { COLD };
+            let next = match item.credit >= ACTIVE {
+                true => WARM,
+                false if is_full || age(item) > most_age => COLD,
+                false => break,
+            };
             item.credit = item.credit.min(1);
             queues.requeue(slot, next);
         }

@@ -74,7 +74,7 @@ impl Miniature {
             && self.queues.bytes.iter().sum::<u64>() + u64::from(bytes) > self.capacity()
     }
 
-    /// `bytes` is the footprint of the access's `len`.
+    /// `bytes` is the footprint of the item, should the access store one.
     pub fn apply(&mut self, access: &Access, bytes: u32) {
         let (&Access { id, place, ttl, now, .. }, model) = (access, self.model);
         if place >= self.bound {
@@ -106,7 +106,11 @@ impl Miniature {
             (Kind::Store, _) => self.store(new),
             (Kind::Grow, Some(slot)) => {
                 let old = *self.queues.item(slot);
-                self.store(Item { bytes: old.bytes.saturating_add(access.len as u32), ..old });
+                self.store(Item {
+                    bytes: old.bytes.saturating_add(access.len as u32),
+                    used,
+                    ..old
+                });
             }
             (Kind::Use, Some(slot)) => self.touch(slot, access),
             (Kind::Delete, Some(slot)) => model.retire(&mut self.queues, slot),
@@ -130,11 +134,10 @@ impl Miniature {
 
     fn touch(&mut self, slot: Slot, access: &Access) {
         let item = self.queues.item(slot);
-        item.used = access.now;
         if let Some(ttl) = access.ttl {
             (item.stored, item.ttl) = (access.now, ttl);
         }
-        self.model.read(&mut self.queues, slot);
+        self.model.read(&mut self.queues, slot, access.now);
     }
 
     /// Takes the write that follows a real miss which was a hit here. It is no write to this

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use self::access::Access;
+use self::access::{Access, Kind};
 use self::miniature::Miniature;
 use self::model::Model;
 use crate::clock::{Clock, Time};
@@ -86,6 +86,8 @@ struct Ladder {
     samples: u32,
     busy_at: u32,
     flush_at: Option<u32>,
+    /// The latest length that was told. It stands in where a read asks for no value.
+    len: usize,
     /// The pool's hits and reads at the last reading, and its time.
     last: (u64, u64, Time),
 }
@@ -109,6 +111,7 @@ impl Curve {
             samples: 0,
             busy_at: 0,
             flush_at: None,
+            len: 0,
             last: Default::default(),
         };
         Self { bound: WIDEST.into(), ladder: Box::new(ladder.into()) }
@@ -190,7 +193,10 @@ impl Ladder {
         if self.flush_at.take_if(|at| *at <= access.now).is_some() {
             self.rungs.iter_mut().for_each(|rung| rung.miniature.flush());
         }
-        let bytes = self.model.footprint(access.len);
+        if access.len > 0 && access.kind != Kind::Grow {
+            self.len = access.len;
+        }
+        let bytes = self.model.footprint(self.len);
         while let Some(top) = self.rungs.last()
             && top.miniature.would_evict(access, bytes)
             && top.miniature.memory < *self.model.sizes().end()

@@ -20,6 +20,7 @@ struct Rig {
     value: Bytes,
     ttl: i32,
     copies: u64,
+    tells_sizes: bool,
     /// Sampled keys: the others would only make the tests slow.
     keys: Vec<Key>,
 }
@@ -37,6 +38,7 @@ impl Rig {
             value: Bytes::copy(&[0; VALUE]),
             ttl: 0,
             copies: 1,
+            tells_sizes: true,
         }
     }
 
@@ -54,7 +56,8 @@ impl Rig {
             let key = self.keys[index].clone();
             let get = Request::new(Command::Get, key.clone());
             if self.items.get(&*key).is_some_and(|&expires| expires > now) {
-                self.send(&get, &Reply::hit(self.value.clone(), 0), 0);
+                let value = Some(self.value.clone()).filter(|_| self.tells_sizes);
+                self.send(&get, &Reply { value, ..Reply::default() }, 0);
                 continue;
             }
             self.send(&get, &Reply::miss(), 0);
@@ -175,4 +178,11 @@ async fn fewer_keys_are_sampled_while_there_are_too_many_samples() {
         rig.read(1..100).await;
         assert!(rig.clock.uptime() < Duration::from_secs(3600));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_asks_for_no_value_does_not_make_its_item_small() {
+    let (mut with_values, mut without) = (Rig::new(), Rig::new());
+    without.tells_sizes = false;
+    assert_eq!(without.after(12, 0..1000).await, with_values.after(12, 0..1000).await);
 }
