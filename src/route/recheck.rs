@@ -39,17 +39,20 @@ pub(super) fn due(now: Time) -> Time {
     Time((now + QUICK).0.next_multiple_of(BEAT_MICROS))
 }
 
-/// Call once `add` has been sent to the target, under `commit`.
+/// Call once `add` has been sent to the target, under `commit`. The `replicas` can be filled from it.
 pub(super) fn after_copy(
     scope: Scope,
     target: &Rc<Node>,
     source: &Rc<Node>,
+    replicas: &[&Rc<Node>],
     add: &Request,
     commit: Commit,
 ) {
     if !source.traits.is_shared {
         return;
     }
+    let is_other = |it: &Rc<Node>| !Rc::ptr_eq(it, target) && !Rc::ptr_eq(it, source);
+    let others = Vec::from_iter(replicas.iter().copied().filter(|it| is_other(it)).cloned());
     let (target, source, context) =
         (target.clone(), source.clone(), commit.context.detached().aside());
     let (due, check) = (due(context.now()), commit.check(&context));
@@ -82,6 +85,10 @@ pub(super) fn after_copy(
         // It has been copied back from the target, and each would vouch for the other.
         if (had_gone || (is_another && is_taken_back)) && copied.is_in(&original) {
             copied.take_back(&source, None).await;
+        }
+        // A copy of the copy may have passed its own check already.
+        if is_taken_back {
+            join_all(others.iter().map(|other| copied.take_back(other, None))).await;
         }
         context.journey.worker.rechecks.update(|count| count - 1);
     });

@@ -153,7 +153,8 @@ impl Rules {
         };
         if self.repair && reply.is_miss() && request.is_lookup() {
             for source in &order[index + 1..] {
-                let repaired = fill(Scope::Replicas, order[index], source, request, context).await;
+                let repaired =
+                    fill(Scope::Replicas, order[index], source, copies, request, context).await;
                 if repaired.reply.is_ok() {
                     return repaired.reply;
                 }

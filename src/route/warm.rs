@@ -57,10 +57,12 @@ impl From<Reply> for Filled {
 }
 
 /// Answers a read that missed at `target` from `source`, and copies the item over if it may.
+/// The `replicas` can be filled from `target` in turn.
 pub(super) async fn fill(
     scope: Scope,
     target: &Rc<Node>,
     source: &Rc<Node>,
+    replicas: &[&Rc<Node>],
     request: &Request,
     context: &Context,
 ) -> Filled {
@@ -92,7 +94,7 @@ pub(super) async fn fill(
             context.count(Event::Fill);
         }
         if added.is_ok() || (added.is_failed() && added.sent) {
-            recheck::after_copy(scope, target, source, &add, commit);
+            recheck::after_copy(scope, target, source, replicas, &add, commit);
         } else if added.is_miss() && request.wants_token {
             // The target holds nothing, like a fading layout, so the token must be the source's.
             drop(commit);
@@ -117,7 +119,7 @@ impl Warm {
         }
         for _ in 0..500 {
             if self.old_in_use.strong_count() == 0 {
-                return fill(Scope::Warm, &self.new, &self.old, request, context).await;
+                return fill(Scope::Warm, &self.new, &self.old, &[], request, context).await;
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

@@ -62,6 +62,8 @@ pub async fn run(seed: u64, may_share: bool, log: Log) -> (Vec<String>, Tally) {
         sweep(world, kind, rng).await;
     }
     Client::new(world, 0, rng.fork()).make_stale().await;
+    // A hedge that has lost may still be giving back the right to recompute.
+    sleep(3 * LONGEST).await;
     // A server can be slow with no fault, by its paths, and a late write may be deleted there.
     let (mut keys, has_late) =
         (world.scenario.keys.clone(), world.total(Event::LateWrite) > late_writes);
