@@ -74,6 +74,10 @@ pub(super) fn after_copy(
         let (had_gone, first_token) = (!early.is_failed() && !copied.is_in(&early), early.cas);
         let has_token = has_token && early.is_ok();
         drop(early);
+        // At once, so that whatever is copied from the copy finds it gone at its own check.
+        if had_gone {
+            copied.take_back(&target, token).await;
+        }
         tokio::time::sleep_until(context.host().clock.instant(due)).await;
         context.journey.since.set(Some(due));
         let original = copied.read(&source, look).await;

@@ -155,6 +155,16 @@ impl Landed {
     }
 }
 
+/// Each copy, with what its source has now.
+async fn with_originals(
+    landed: Vec<Landed>,
+    context: &Context,
+) -> impl Iterator<Item = (Landed, Reply)> + use<> {
+    let read = async |it: &Landed| it.transfer.source.call(&peek(&it.transfer.key), context).await;
+    let originals = join_all(landed.iter().map(read)).await;
+    landed.into_iter().zip(originals)
+}
+
 impl Batch {
     /// Adds each item to its target, unless that has one. [`Self::check`] must follow.
     pub async fn copy(transfers: Vec<Transfer>, worker: Rc<WorkerState>) -> Self {
@@ -183,19 +193,22 @@ impl Batch {
     /// all. Returns the transfers that are to be tried again.
     pub async fn check(self, is_unflushed: impl Future<Output = bool>) -> Vec<Transfer> {
         let Self { context, landed, mut again, .. } = self;
+        let due = recheck::due(context.now());
+        // Most such deletes show at once. Acting now keeps a repair from spreading the copy.
+        let (landed, changed): (Vec<_>, Vec<_>) = (with_originals(landed, &context).await)
+            .partition(|(copy, original)| original.is_failed() || copy.is_current(original));
+        let changed = changed.into_iter().map(|(copy, _)| copy.take_back(false, &context));
+        again.extend(join_all(changed).await);
         if !landed.is_empty() {
-            let due = recheck::due(context.now());
+            let landed = Vec::from_iter(landed.into_iter().map(|(copy, _)| copy));
             tokio::time::sleep_until(context.host().clock.instant(due)).await;
             context.journey.since.set(Some(due));
-            let read = async |it: &Landed| {
-                it.transfer.source.call(&peek(&it.transfer.key), &context).await
-            };
-            let originals = join_all(landed.iter().map(read)).await;
+            let landed = with_originals(landed, &context).await;
             context.journey.since.set(None);
             let is_unflushed = is_unflushed.await;
             let mut doubtful = Vec::new();
-            for (copy, original) in landed.into_iter().zip(&originals) {
-                match is_unflushed && copy.is_current(original) {
+            for (copy, original) in landed {
+                match is_unflushed && copy.is_current(&original) {
                     true => context.count(Event::Refill),
                     false => doubtful
                         .push(copy.take_back(!is_unflushed || original.is_failed(), &context)),
