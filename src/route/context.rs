@@ -80,6 +80,8 @@ pub struct Journey {
     /// Set where only a reading of the fleet's boards that began after this will do.
     pub(super) since: Cell<Option<Time>>,
     pub replay: RefCell<Option<Box<Replay>>>,
+    /// Servers that a read must not ask again, since they may have its client's later write.
+    pub written_ahead: RefCell<Vec<ServerId>>,
     /// Keeps the routes' functions alive for work that outlasts both its request and a reload.
     pub script: RefCell<Option<Rc<dyn Any>>>,
     /// The server that it has waited for longest, with its rank as such.
@@ -166,6 +168,7 @@ impl Context {
             receipt: Cell::default(),
             since: Cell::default(),
             replay: RefCell::default(),
+            written_ahead: RefCell::default(),
             script: RefCell::default(),
             slowest: RefCell::default(),
             calls: Cell::default(),

@@ -97,6 +97,10 @@ impl Leaf {
     }
 
     async fn ask(&self, request: &Request, context: &Context) -> Reply {
+        let is_ahead = context.journey.written_ahead.borrow().contains(&self.server.health.id);
+        if is_ahead && request.is_read() {
+            return Reply::failed(Cause::Closed, false);
+        }
         let started = context.now();
         let unmarked = self.is_marked(request).then(|| Box::new(self.unmarked(request)));
         let (sent, since) = (unmarked.as_deref().unwrap_or(request), context.journey.since.get());

@@ -12,7 +12,7 @@ const KEYS: usize = 2000;
 #[derive(Debug, Default, PartialEq)]
 struct Tally {
     misses: usize,
-    errors: usize,
+    errors: Vec<String>,
 }
 
 /// Pipelines batches of gets, with one set in `one_in`, while `event` happens and for a while after.
@@ -29,13 +29,13 @@ fn under_load(proxy: &Proxy, one_in: usize, event: impl FnOnce()) -> (Tally, usi
             })));
             for (key, sets) in batch {
                 if sets {
-                    tally.errors += usize::from(client.line() != "STORED");
+                    tally.errors.extend(Some(client.line()).filter(|it| it != "STORED"));
                     continue;
                 }
                 match client.values().map(|mut values| values.pop()) {
                     Ok(Some((_, value))) => assert_eq!(value, format!("{key:04}").as_bytes()),
                     Ok(None) => tally.misses += 1,
-                    Err(_) => tally.errors += 1,
+                    Err(error) => tally.errors.push(error),
                 }
                 reads.fetch_add(1, SeqCst);
             }
@@ -65,8 +65,9 @@ fn under_load(proxy: &Proxy, one_in: usize, event: impl FnOnce()) -> (Tally, usi
         outcome.unwrap();
         Vec::from_iter(clients.into_iter().map(|client| client.join().unwrap()))
     });
-    let sum = |field: fn(&Tally) -> usize| tallies.iter().map(field).sum();
-    (Tally { misses: sum(|it| it.misses), errors: sum(|it| it.errors) }, reads.into_inner())
+    let misses = tallies.iter().map(|it| it.misses).sum();
+    let errors = tallies.into_iter().flat_map(|it| it.errors).collect();
+    (Tally { misses, errors }, reads.into_inner())
 }
 
 fn pool(servers: &[Memcached], settings: &str) -> String {
@@ -97,7 +98,26 @@ fn killing_a_server_that_has_a_stand_in_costs_no_error() {
         &pool(&servers[..2], &gutter),
         "return route.failover { pools.main, pools.gutter }",
     );
-    assert_eq!(under_load(&proxy, 2, || servers[0].process.kill()).0.errors, 0);
+    assert_eq!(under_load(&proxy, 2, || servers[0].process.kill()).0.errors, [""; 0]);
+}
+
+#[test]
+fn a_read_fails_over_though_a_later_write_on_its_key_has_failed_too() {
+    let mut servers = Vec::from_iter((0..3).map(|_| Memcached::start()));
+    let other = |name, at| {
+        format!("[pools.{name}]\nservers = {}\ntimeout = '20s'\n", addresses(&servers[at..=at]))
+    };
+    let routes = "local main = route.failover { pools.main, pools.gutter }
+        return route.prefix({ last = pools.marker }, main)";
+    let proxy =
+        Proxy::start(&pool(&servers[..1], &(other("gutter", 1) + &other("marker", 2))), routes);
+    let mut client = proxy.client();
+    client.expect("get k\r\n", "END\r\n");
+    servers[0].process.freeze();
+    client.send("get k\r\nset k 0 0 1\r\n1\r\nget last\r\n");
+    wait_until("all have been sent", || servers[2].client().stat("cmd_get") > 0);
+    servers[0].process.kill();
+    client.expect("", "END\r\nSTORED\r\nEND\r\n");
 }
 
 /// The share of reads that hit while a pool of four servers gains a fifth.
@@ -110,7 +130,7 @@ fn hit_ratio_while_growing(settings: &str) -> f64 {
         wait_until("the pool has grown", || proxy.metric("shuntly_reloads_total") >= 1.0);
     });
     println!("{settings}: {tally:?} in {reads} reads");
-    assert_eq!(tally.errors, 0);
+    assert_eq!(tally.errors, [""; 0]);
     assert!(servers[4].client().stat("curr_items") > 0);
     1.0 - tally.misses as f64 / reads as f64
 }

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 use super::Pipeline;
 use super::slots::{Slot, State};
 use crate::generation::Tree;
+use crate::pool::ServerId;
 
 /// Up to this many slots are searched as they are.
 const FEW: usize = 32;
@@ -93,14 +94,26 @@ impl Pipeline {
     pub(super) fn is_overtaken(&self, index: usize) -> bool {
         let slot = &self.slots[index];
         let went = |later: &Slot| {
-            // A write that failed may still have taken effect, and a second read would see it.
-            let is_in_doubt = !slot.writes
-                && matches!(later.state(), State::Queued { replay: Some(it), .. } if it.reply.sent);
-            (later.writes || slot.writes)
-                && later.shares_key(slot)
-                && (later.has_gone() || is_in_doubt)
+            (later.writes || slot.writes) && later.shares_key(slot) && later.has_gone()
         };
         self.slots.counts().in_order > 0 && self.slots.range(index + 1..).any(went)
+    }
+
+    /// The servers that a later write on this read's key was sent to, before its route was called.
+    /// Even one that failed may have taken effect, and a second read there would see it.
+    pub(super) fn written_ahead(&self, index: usize) -> Vec<ServerId> {
+        let slot = &self.slots[index];
+        if slot.writes || self.slots.counts().in_order == 0 {
+            return Vec::new();
+        }
+        let writes = self.slots.range(index + 1..).filter(|it| it.writes && it.shares_key(slot));
+        let server = |write: &Slot| match write.state() {
+            State::Queued { replay: Some(it), .. } if it.reply.sent => {
+                Some(it.leaf.server.health.id)
+            }
+            _ => None,
+        };
+        writes.filter_map(server).collect()
     }
 
     /// Whether a later write has gone ahead that leaves nothing of this one.

@@ -189,6 +189,7 @@ impl Pipeline {
             && request.is_repeatable()
             && !reply.won
             && !self.is_overtaken(index)
+            && self.written_ahead(index).is_empty()
     }
 
     /// Renders the finished requests at the front. Returns whether there were any.

@@ -96,6 +96,9 @@ impl Pipeline {
             journey.note_wait(&leaf.server, reply, turn.now.micros_since(slot.started));
         }
         journey.is_overdue.set(replay.as_ref().is_some_and(|it| it.awaited.is_some()));
+        if replay.is_some() {
+            journey.written_ahead.replace(self.written_ahead(index));
+        }
         journey.replay.replace(replay);
         journey.script.replace(tree.routes.script());
         journey.meter.set(slot.meter.clone());
