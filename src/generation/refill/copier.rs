@@ -31,6 +31,8 @@ const CATCH_UP: Duration = Duration::from_millis(20);
 const LANDED_BYTES: usize = 1 << 10;
 /// How long a batch gives way to clients while buffer memory is short.
 const ROOM_PATIENCE: Duration = Duration::from_secs(1);
+/// By then another proxy has checked a copy that it had made.
+const SETTLING: Duration = Duration::from_millis(400);
 /// Past so many transfers that are to be tried again, something is broken.
 const MOST_AGAIN: usize = 20_000;
 
@@ -49,6 +51,8 @@ pub struct Copier<'a> {
     targets: BTreeMap<ServerId, u64>,
     /// When the next batch may leave.
     due: Instant,
+    /// When the copies that the last batch found on its targets can no longer be taken back.
+    settled: Instant,
     checks: VecDeque<JoinHandle<Vec<Transfer>>>,
     again: Vec<Transfer>,
     /// How many items have been copied to each target.
@@ -58,7 +62,8 @@ pub struct Copier<'a> {
 impl<'a> Copier<'a> {
     pub fn new(term: &'a Term, subject: Rc<Subject>, targets: BTreeMap<ServerId, u64>) -> Self {
         let (checks, again, copied) = Default::default();
-        Self { term, subject, targets, due: Instant::now(), checks, again, copied }
+        let now = Instant::now();
+        Self { term, subject, targets, due: now, settled: now, checks, again, copied }
     }
 
     fn node(&self, member: &Member) -> Rc<Node> {
@@ -145,6 +150,7 @@ impl<'a> Copier<'a> {
             batch.check(async { join_all(has_record).await.iter().all(|it| *it) }).await
         }));
         let (sizes, is_impossible) = copied.await.map_err(|_| Setback::Interrupted)?;
+        self.settled = Instant::now() + SETTLING;
         sizes.iter().for_each(|it| *self.copied.borrow_mut().entry(it.0).or_default() += 1);
         let bytes: usize = sizes.iter().map(|it| it.1.max(LEAST_SIZE)).sum();
         self.rest(began, bytes + (count - sizes.len()) * LOOK_SIZE).await;
@@ -170,6 +176,10 @@ impl<'a> Copier<'a> {
     pub async fn finish(&mut self) -> Vec<Transfer> {
         while let Some(check) = self.checks.pop_front() {
             self.again.extend(check.await.unwrap_or_default());
+        }
+        // A source that is restarted before another proxy's check would cost both copies.
+        if self.again.is_empty() {
+            sleep_until(self.settled).await;
         }
         std::mem::take(&mut self.again)
     }
