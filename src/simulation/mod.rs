@@ -36,7 +36,8 @@ const QUICK: u64 = 50;
 /// Seeds beyond those that have found a fault. A change to the generator gives them other runs.
 const PINNED: &[u64] = &[
     1415, 1585, 1591, 1711, 1872, 2967, 7232, 11366, 11477, 12399, 12803, 14944, 16443, 17794,
-    20515, 20858, 20995, 22010, 31573, 39525, 52416, 55132, 59756, 62115, 65032, 67089, 86330,
+    20515, 20858, 20995, 22010, 31573, 39525, 44306, 52416, 55132, 59756, 62115, 65032, 67089,
+    86330,
 ];
 /// The percentage of reads across proxies that must have no excuse for a stale value.
 const LEAST_HELD: u64 = 18;

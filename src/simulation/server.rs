@@ -99,8 +99,9 @@ impl Machine {
 
     fn record(&mut self, machine: usize, command: &Command<'_>, reply: &[u8]) {
         let line = command.line;
-        let is_refill = line.ends_with(" c t u k") || line.ends_with(" v f t u c k");
-        self.arrivals.has_borrowed |= is_refill && reply.windows(3).any(|it| it == b" W\r");
+        let flags = line.splitn(3, ' ').nth(2);
+        let is_background = matches!(flags, Some("c t u k" | "v f t u c k" | "u k"));
+        self.arrivals.has_borrowed |= is_background && reply.windows(3).any(|it| it == b" W\r");
         self.has_got_right_back |= line.starts_with("md ") && line.contains(" I C");
         // `chunk` appends under a token, and again if that is refused.
         if !(line.starts_with("get") || (line.ends_with(" MA") && reply.starts_with(b"EX"))) {

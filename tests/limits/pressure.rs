@@ -179,7 +179,8 @@ fn a_second_read_takes_no_token() {
 #[test]
 fn replicated_writes_wait_for_a_full_queue_and_keep_their_order() {
     let servers = [Memcached::start(), Memcached::start()];
-    let settings = "replicas = 2\nrefill = false\nmax_requests = 4\ntimeout = '20s'";
+    // A hedged write would not wait for the slower copy.
+    let settings = "replicas = 2\nrefill = false\nhedge = 'off'\nmax_requests = 4\ntimeout = '20s'";
     let proxy = start(&format!("[pools.main]\nservers = {}\n{settings}", addresses(&servers)), "");
     // Each key comes again further back than a short pipeline would reach.
     let sets = (0..1000).map(|number| format!("set k{} 0 0 3\r\n{number:03}\r\n", number % 100));

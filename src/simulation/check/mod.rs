@@ -16,7 +16,7 @@ pub struct Arrivals {
     pub unrepeatable: Vec<u64>,
     /// Those whose value was stored.
     pub stored: Vec<u64>,
-    /// A refill or a hedge may have held the right to recompute an item, until it gave that back.
+    /// A refill, a hedge or the check of a copy may have held the right to recompute an item.
     pub has_borrowed: bool,
 }
 
