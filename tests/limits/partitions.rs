@@ -149,19 +149,19 @@ fn clients_that_vanish_without_a_fin_are_let_go() {
         let server = Memcached::start();
         let proxy = in_front_of(&server, "");
         let (mut reader, mut idle, mut other) = (proxy.client(), proxy.client(), proxy.client());
-        let port = |client: &Client| client.0.get_ref().local_addr().unwrap().port();
         assert_eq!(other.set("big", vec![b'x'; 500_000]), "STORED");
         idle.expect("", "");
         server.process.freeze();
         reader.send(format!("mn\r\n{}", "get big\r\n".repeat(100)));
         assert_eq!(reader.line(), "MN");
-        [&reader, &idle].into_iter().for_each(|client| network.cut(port(client)));
+        [&reader, &idle].into_iter().for_each(|client| network.cut_connection(client.0.get_ref()));
         server.process.signal(Signal::CONT);
         assert_eq!(other.get("big").unwrap().len(), 500_000);
         wait_until("the reader is closed", || proxy.metric("shuntly_connections") == 2.0);
         wait_until("its replies are freed", || proxy.metric("shuntly_buffer_bytes") < 1e5);
         // The idle one is owed nothing, so only a keepalive can find it out, in five minutes.
-        let socket = network.run(&format!("ss -Htno dport = :{}", port(&idle)));
+        let port = idle.0.get_ref().local_addr().unwrap().port();
+        let socket = network.run(&format!("ss -Htno sport = :{} dport = :{port}", proxy.port));
         assert!(socket.contains("timer:(keepalive,4min"), "{socket}");
     });
 }

@@ -3,6 +3,7 @@
 //! The test runs again in a child, inside new user and network namespaces. They have no name, so
 //! the kernel removes them with their last process, however the test ends.
 
+use std::net::TcpStream;
 use std::process::Command;
 
 /// Set for the child, to the namespace that it must have left.
@@ -68,8 +69,17 @@ impl Network {
         }
     }
 
+    /// Drops every packet to and from a port that something listens on.
     pub fn cut(&self, port: u16) {
         self.lose(port, 100);
+    }
+
+    /// Names both ends, since a later connection to another server may get the same local port.
+    pub fn cut_connection(&self, stream: &TcpStream) {
+        let [near, far] = [stream.local_addr(), stream.peer_addr()].map(|it| it.unwrap().port());
+        for (from, to) in [(near, far), (far, near)] {
+            self.discard(&format!("tcp sport {from} tcp dport {to}"));
+        }
     }
 
     /// Ends every fault. Fails if no packet was dropped.
