@@ -17,14 +17,16 @@ pub struct Key {
     hash: u64,
 }
 
+/// With a tag of its own. One that shared a byte of `Short` would split every copy of it.
 #[derive(Clone)]
+#[repr(u64)]
 enum Storage {
     Short(Short),
     Long(Bytes),
 }
 
 /// Laid out so that it is copied in whole words.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 #[repr(C, align(8))]
 struct Short {
     /// What follows the first `len` means nothing.

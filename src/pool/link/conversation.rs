@@ -245,8 +245,8 @@ impl Shared {
     #[inline(always)]
     fn outcome(&self, owner: &Owner, reply: &Reply) -> Outcome {
         match reply.status {
-            Status::Ok if owner.retrieves => Outcome::Hit,
-            Status::Miss if owner.retrieves && self.linger.is_some() => Outcome::Miss,
+            Status::Ok if owner.deed.retrieves() => Outcome::Hit,
+            Status::Miss if owner.deed.retrieves() && self.linger.is_some() => Outcome::Miss,
             Status::Failed if reply.cause == Cause::Server && self.purpose == Purpose::Items => {
                 Outcome::Error
             }

@@ -268,7 +268,7 @@ impl Shared {
         let mut strays = Vec::new();
         for (expected, owner) in queue.waiting.drain(..) {
             let sent = owner.offset < written;
-            strays.extend((sent && owner.writes).then(|| expected.key().hash()));
+            strays.extend((sent && owner.deed.writes_key()).then(|| expected.key().hash()));
             owner.post(Reply::failed(cause, sent));
         }
         queue.deferred.drain(..).for_each(|(_, owner)| owner.post(Reply::failed(cause, false)));

@@ -27,12 +27,45 @@ impl Order<Request> {
     }
 }
 
+/// What a request does to its item. As wide as a number, so that an [`Owner`] has no padding:
+/// with that it is moved in overlapping pieces, each of which stalls the processor.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+pub(super) enum Deed {
+    Reads,
+    ReadsAndWrites,
+    Writes,
+    /// A server that misses it must not keep the item.
+    Supersedes,
+    Flushes,
+}
+
+impl Deed {
+    #[inline(always)]
+    fn of(request: &Request) -> Self {
+        match request.command.retrieves() {
+            true if request.is_read() => Self::Reads,
+            true => Self::ReadsAndWrites,
+            false if request.supersedes() => Self::Supersedes,
+            false => Self::Writes,
+        }
+    }
+
+    #[inline(always)]
+    pub fn retrieves(self) -> bool {
+        matches!(self, Self::Reads | Self::ReadsAndWrites)
+    }
+
+    pub fn writes_key(self) -> bool {
+        !matches!(self, Self::Reads | Self::Flushes)
+    }
+}
+
 pub(super) struct Owner {
     mailbox: Rc<Mailbox>,
     number: u32,
-    pub writes: bool,
-    supersedes: bool,
-    pub retrieves: bool,
+    /// Set once it is encoded.
+    pub deed: Deed,
     /// Where the request starts in the connection's byte stream.
     pub offset: u64,
     pub queued: Time,
@@ -46,9 +79,7 @@ impl Owner {
         Self {
             mailbox: mailbox.clone(),
             number,
-            writes: false,
-            supersedes: false,
-            retrieves: false,
+            deed: Deed::Flushes,
             offset: 0,
             queued,
             due: Time::default(),
@@ -108,8 +139,7 @@ impl Queue {
         owner.offset = self.end();
         let expected = match order {
             Order::Request(request) if self.encoder.dialect().takes(request) => {
-                (owner.writes, owner.retrieves) = (!request.is_read(), request.command.retrieves());
-                owner.supersedes = owner.writes && request.supersedes();
+                owner.deed = Deed::of(request);
                 self.encoder.encode(&mut self.out, request)
             }
             Order::Flush(delay) if !self.encoder.dialect().is_twemproxy => {
@@ -140,7 +170,10 @@ impl Queue {
     #[cold]
     pub fn share_doubts(&mut self, health: &Health) {
         health.counts.stalls.fetch_add(1, Relaxed);
-        let waiting = self.waiting.iter().map(|(it, owner)| owner.supersedes.then(|| it.key()));
+        let waiting = self
+            .waiting
+            .iter()
+            .map(|(it, owner)| (owner.deed == Deed::Supersedes).then(|| it.key()));
         let deferred = self.deferred.iter().map(|(order, _)| match order {
             Order::Request(request) => request.supersedes().then_some(&request.key),
             Order::Flush(_) => None,
