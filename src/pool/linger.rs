@@ -6,12 +6,14 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use crate::gate::{Gate, Place};
+use crate::turns::Nap;
 
 /// With fewer requests in flight on the worker, there is little to gather.
 const CROWD: usize = 8;
@@ -25,9 +27,15 @@ pub struct Linger {
     has_worked: Cell<bool>,
     gate: Gate,
     is_watched: Cell<bool>,
+    /// The other way in which a worker gathers work.
+    pub nap: Arc<Nap>,
 }
 
 impl Linger {
+    pub fn new(nap: Arc<Nap>) -> Self {
+        Self { nap, ..Self::default() }
+    }
+
     #[inline]
     pub fn note_queued(&self) {
         self.in_flight.update(|count| count + 1);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::linger::Linger;
 use super::link::Purpose;
 use super::{Endpoint, Health, Member, Server};
+use crate::turns::Nap;
 
 #[derive(Default)]
 pub struct Servers {
@@ -16,6 +17,10 @@ pub struct Servers {
 }
 
 impl Servers {
+    pub fn for_a_worker(nap: Arc<Nap>) -> Self {
+        Self { linger: Rc::new(Linger::new(nap)), ..Self::default() }
+    }
+
     pub fn for_the_fleet() -> Self {
         Self { purpose: Purpose::Fleet, ..Self::default() }
     }

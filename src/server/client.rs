@@ -327,8 +327,12 @@ impl Future for Client {
         if client.worker.stopping.get() {
             client.heed_stop(now);
         }
+        let (was_idle, written) = (client.pipeline.is_none(), client.socket.out.written());
         let mut pipeline = client.pipeline.take().unwrap_or_else(|| client.worker.lend_pipeline());
         client.take_turn(cx, &mut pipeline, now);
+        if was_idle && client.socket.out.written() > written {
+            client.worker.nap.cancel();
+        }
         client.socket.input.settle();
         let waits = client.socket.lacks_room || pipeline.is_starved() || pipeline.awaits_call();
         // To wait in line is neither to stall nor to starve.

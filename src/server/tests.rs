@@ -78,7 +78,7 @@ fn play(tree: &str, table: &str) {
         let host = Host::new(Clock::starting_at(Duration::ZERO), 1, Box::new(ends.clone()));
         let (state, listener) = (ProxyState::new(host), config.listeners[0].clone());
         let generation = Generation::build(state, config, None, &Discovered::new(), Backing::Real);
-        let worker = Worker::start(Proxy::new(generation.unwrap(), 1)).unwrap();
+        let worker = Worker::start(Proxy::new(generation.unwrap(), 1), Arc::default()).unwrap();
         let (ours, theirs) = duplex(1 << 16);
         ends.0.lock().push(("client", ours));
         spawn_local(Client::new(worker, Box::new(theirs), None, listener));

@@ -18,8 +18,9 @@ use crate::gate::Gate;
 use crate::generation::{Generation, Proxy, Tree};
 use crate::meter::tap::Tap;
 use crate::meter::{Event, Stride, Totals};
+use crate::pool::Servers;
 use crate::route::WorkerState;
-use crate::turns::Lane;
+use crate::turns::{Lane, Nap};
 use crate::{buffer, sys};
 
 /// The longest that finished replies wait for the rest of their batch, give or take a tick.
@@ -55,6 +56,7 @@ pub(super) struct Worker {
     pub batches: Gate,
     pub allowance: Allowance,
     pub heavy: Rc<Lane>,
+    pub nap: Arc<Nap>,
     tree: RefCell<Rc<Tree>>,
     prepared: RefCell<Option<Rc<Tree>>>,
 }
@@ -72,9 +74,10 @@ fn retire(tree: Rc<Tree>) {
 
 impl Worker {
     /// Builds the first tree, and starts the worker's own tasks on this thread.
-    pub fn start(proxy: Arc<Proxy>) -> Result<Rc<Self>, String> {
+    pub fn start(proxy: Arc<Proxy>, nap: Arc<Nap>) -> Result<Rc<Self>, String> {
         let generation = proxy.current.load_full();
         let state = WorkerState::new(generation.state.clone());
+        state.servers.replace(Servers::for_a_worker(nap.clone()));
         let (light, heavy) = (state.turns.light.clone(), state.turns.heavy.clone());
         let tree = RefCell::new(Tree::new(generation, state)?);
         let seed = proxy.host.random().u64(..);
@@ -94,6 +97,7 @@ impl Worker {
             batches: Gate::default(),
             allowance: Allowance::default(),
             heavy,
+            nap,
             tree,
             prepared: RefCell::default(),
         });
@@ -157,12 +161,14 @@ impl Worker {
 
     #[inline]
     pub fn lend_pipeline(&self) -> Box<Pipeline> {
+        self.nap.add_waiting_clients(1);
         self.spare_pipelines.borrow_mut().pop().unwrap_or_default()
     }
 
     /// A spare counts against the budget, so none is kept at a request's expense.
     #[inline]
     pub fn return_pipeline(&self, pipeline: Box<Pipeline>) {
+        self.nap.add_waiting_clients(-1);
         if !buffer::is_short() {
             self.spare_pipelines.borrow_mut().push(pipeline);
         }

@@ -15,6 +15,7 @@ use super::worker::Worker;
 use crate::generation::{Generation, Proxy};
 use crate::net::Address;
 use crate::sys;
+use crate::turns::Nap;
 
 type Done = oneshot::Sender<Result<(), String>>;
 
@@ -36,6 +37,7 @@ pub struct Job {
     proxy: Arc<Proxy>,
     orders: mpsc::UnboundedReceiver<Order>,
     started: Done,
+    nap: Arc<Nap>,
 }
 
 impl Job {
@@ -43,10 +45,13 @@ impl Job {
     pub fn on_thread(self) -> std::io::Result<()> {
         let thread = std::thread::Builder::new().name(format!("worker-{}", self.index));
         let run = move || {
+            let (before, after) = (self.nap.clone(), self.nap.clone());
             // Everything that is ready runs before the next poll, so that each socket is written once.
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
                 .event_interval(4096)
+                .on_thread_park(move || before.take())
+                .on_thread_unpark(move || after.note_wake())
                 .build_local(Default::default());
             match runtime {
                 Ok(runtime) => runtime.block_on(self.work(true)),
@@ -64,7 +69,7 @@ impl Job {
 
     /// Obeys orders until [`Workers`] is dropped.
     async fn work(mut self, has_own_thread: bool) {
-        let worker = Worker::start(self.proxy);
+        let worker = Worker::start(self.proxy, self.nap);
         let _ = self.started.send(worker.as_ref().map(drop).map_err(String::clone));
         let Ok(worker) = worker else { return };
         // Functions take turns by the thread's CPU time, which no simulation could repeat.
@@ -120,8 +125,14 @@ impl Workers {
         for index in 0..proxy.threads {
             let ((orders, inbox), (started, start)) =
                 (mpsc::unbounded_channel(), oneshot::channel());
-            launch(Job { index, proxy: proxy.clone(), orders: inbox, started })
-                .map_err(cannot_start)?;
+            launch(Job {
+                index,
+                proxy: proxy.clone(),
+                orders: inbox,
+                started,
+                nap: Arc::default(),
+            })
+            .map_err(cannot_start)?;
             handles.push(Handle { orders, clients: Arc::default() });
             starts.push(start);
         }

@@ -5,6 +5,7 @@
 //! has one *slice* of time between two looks. Work that finds the slice spent waits in a [`Line`].
 
 mod line;
+mod nap;
 mod scripts;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 pub use line::Line;
+pub use nap::{Nap, Queueing};
 pub use scripts::Scripts;
 use tokio::sync::Notify;
 use tokio::task::yield_now;

@@ -13,7 +13,7 @@ use crate::clock::Time;
 use crate::meter::{Meter, Outcome};
 use crate::net::Stream;
 use crate::protocol::{Cause, Decoder, Dialect, Reply, Status};
-use crate::turns::{SLICE, wake_after_look};
+use crate::turns::{Queueing, SLICE, wake_after_look};
 
 /// With this many requests unanswered, the server has work in hand. Further small ones wait for
 /// its answers and then leave together, which saves both sides system calls.
@@ -47,6 +47,7 @@ pub(super) struct Conversation<'a> {
     is_blocked: bool,
     /// Since when it has read one full block after another.
     flooded_since: Option<Time>,
+    queueing: Queueing,
 }
 
 impl<'a> Conversation<'a> {
@@ -58,8 +59,8 @@ impl<'a> Conversation<'a> {
             Purpose::Items => link.health.host.meters.servers.get(&link.health.address),
             Purpose::Fleet => Arc::default(),
         };
-        let (input, is_blocked, flooded_since) = Default::default();
-        Self { link, stream, input, decoder, deadline, meter, is_blocked, flooded_since }
+        let (input, is_blocked, flooded_since, queueing) = Default::default();
+        Self { link, stream, input, decoder, deadline, meter, is_blocked, flooded_since, queueing }
     }
 
     /// Whether the end of the connection counts against the server.
@@ -173,7 +174,12 @@ impl<'a> Conversation<'a> {
         );
         meter.time(together, now.micros_since(queued));
         let answered = before - queue.waiting.len();
-        self.link.linger.iter().for_each(|linger| linger.note_ended(answered));
+        if let Some(linger) = &link.linger {
+            linger.note_ended(answered);
+            if answered > 0 {
+                linger.nap.note_reply(&mut self.queueing, now.micros_since(queued));
+            }
+        }
         decoded.map_err(|_| Cause::Garbled)?;
         match (self.decoder.is_auditing(), queue.is_open) {
             (true, true) => queue.begin_audit(),
