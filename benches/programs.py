@@ -9,7 +9,7 @@ from pathlib import Path
 from processes import free_port
 from workloads import Workload
 
-SHUNTLY = Path(__file__).resolve().parent.parent / "target/release/shuntly"
+SHUNTLY = Path(os.environ.get("SHUNTLY", Path(__file__).resolve().parent.parent / "target/release/shuntly"))
 
 # A peer is left out of a workload that needs something which is not listed for it.
 PEERS = {
