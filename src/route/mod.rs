@@ -57,6 +57,7 @@ pub use hedge::Outlook;
 pub use invalidation::Invalidation;
 pub use leaf::Leaf;
 pub use plan::{Branch, Called, Plan, Terms, Walk};
+pub use recheck::SETTLING;
 pub use state::{ProxyState, WorkerState};
 
 use crate::meter::Counter;

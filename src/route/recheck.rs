@@ -20,6 +20,8 @@ use crate::protocol::{Command, Key, Reply, Request};
 const QUICK: Duration = Duration::from_millis(150);
 /// Checks are made on this beat, so that one reading of the fleet's boards serves many.
 const BEAT_MICROS: u64 = 100_000;
+/// By then a copy's check has fallen due, and has had as long as a quick delete to end.
+pub const SETTLING: Duration = Duration::from_micros(2 * QUICK.as_micros() as u64 + BEAT_MICROS);
 /// A value that took longer to read is not copied, as its check would come too late.
 const FRESH: Duration = Duration::from_millis(500);
 /// Per worker. Past it, reads are answered from the source and nothing is copied.

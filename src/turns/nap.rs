@@ -6,7 +6,9 @@
 //! there is no nap over servers that keep up, however far away they are, nor in a busy worker.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use crate::clock::Clock;
 
 /// With fewer clients waiting, a nap would gather too little.
 const CROWD: u64 = 8;
@@ -35,14 +37,14 @@ pub struct Nap {
     /// The time from one wake-up to the next.
     micros: AtomicU64,
     waiting_clients: AtomicU64,
-    start: Instant,
+    clock: Clock,
     woke: AtomicU64,
 }
 
 impl Default for Nap {
     fn default() -> Self {
         let (micros, waiting_clients, woke) = Default::default();
-        Self { micros, waiting_clients, start: Instant::now(), woke }
+        Self { micros, waiting_clients, clock: Clock::real(), woke }
     }
 }
 
@@ -76,20 +78,16 @@ impl Nap {
         micros.checked_sub(awake_micros()).map(Duration::from_micros)
     }
 
-    fn now(&self) -> u64 {
-        self.start.elapsed().as_micros() as u64
-    }
-
     /// Call when no task is ready. It blocks the thread, since tokio's timers count in milliseconds.
     pub fn take(&self) {
-        self.length(|| self.now() - self.woke.load(Relaxed))
+        self.length(|| self.clock.now().0 - self.woke.load(Relaxed))
             .into_iter()
             .for_each(std::thread::sleep);
     }
 
     pub fn note_wake(&self) {
         if self.micros.load(Relaxed) >= SLACK_MICROS {
-            self.woke.store(self.now(), Relaxed);
+            self.woke.store(self.clock.now().0, Relaxed);
         }
     }
 }

@@ -16,8 +16,8 @@ use super::{MOST_BATCHES, Term};
 use crate::buffer::{self, Charge};
 use crate::pool::{Member, ServerId};
 use crate::protocol::Key;
-use crate::route::Node;
 use crate::route::transfer::{self, Batch, Transfer};
+use crate::route::{Node, SETTLING};
 
 /// An item counts for at least this many bytes, since its requests cost more than its size.
 pub const LEAST_SIZE: usize = 512;
@@ -31,8 +31,6 @@ const CATCH_UP: Duration = Duration::from_millis(20);
 const LANDED_BYTES: usize = 1 << 10;
 /// How long a batch gives way to clients while buffer memory is short.
 const ROOM_PATIENCE: Duration = Duration::from_secs(1);
-/// By then another proxy has checked a copy that it had made.
-const SETTLING: Duration = Duration::from_millis(400);
 /// Past so many transfers that are to be tried again, something is broken.
 const MOST_AGAIN: usize = 20_000;
 
